@@ -1,0 +1,8 @@
+"""Principal component analysis for the array you already hold, on the device where it lies."""
+
+from anypca._contract import AccuracyWarning
+from anypca._fitting.fit import fit, fit_transform, whiten
+from anypca._model.model import Model
+from anypca._model.whitening import Whitening
+
+__all__ = ["AccuracyWarning", "Model", "Whitening", "fit", "fit_transform", "whiten"]

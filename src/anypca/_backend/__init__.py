@@ -1,0 +1,17 @@
+"""The only part of the core that names an array library."""
+
+from anypca._backend.dispatch import backend_of, is_array, step
+from anypca._backend.portable import Array, Backend, DType
+from anypca._backend.trees import Tree, map_arrays, static
+
+__all__ = [
+    "Array",
+    "Backend",
+    "DType",
+    "Tree",
+    "backend_of",
+    "is_array",
+    "map_arrays",
+    "static",
+    "step",
+]

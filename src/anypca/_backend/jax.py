@@ -1,0 +1,203 @@
+"""JAX: compiled steps, loops and branches under tracing, and arrays sharded by rows."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+from anypca._backend.portable import MEGABYTE, Array, Backend, DType, add, has_rows
+from anypca._backend.trees import Tree
+
+T = TypeVar("T")
+
+for kind in Tree.kinds:
+    jax.tree_util.register_dataclass(kind)
+
+
+class JaxBackend(Backend):
+    """One backend serves all devices: JAX moves new arrays to where the data is committed."""
+
+    compiles = loops_when_traced = True
+
+    def __init__(self) -> None:
+        super().__init__(jnp, None)
+        self.on_gpu = jax.default_backend() != "cpu"
+        self.block_bytes = 8 * MEGABYTE
+        if self.on_gpu:
+            self.block_bytes = self.most_block_bytes = 256 * MEGABYTE
+
+    @property
+    def wide(self) -> DType:
+        return jnp.float64 if jax.config.jax_enable_x64 else jnp.float32
+
+    def is_float(self, dtype: DType) -> bool:
+        return jnp.issubdtype(dtype, jnp.floating)
+
+    def to_numpy(self, a: Array) -> np.ndarray:
+        return np.asarray(a.astype(jnp.float32) if a.dtype == jnp.bfloat16 else a)
+
+    def from_numpy(self, a: np.ndarray, dtype: DType) -> Array:
+        return jax.device_put(np.array(a, dtype=dtype))
+
+    def beside(self, tree: T, like: Array) -> T:
+        if self.is_traced(like) or not like.committed:
+            return tree
+        place = like.sharding
+        if isinstance(place, NamedSharding):
+            place = NamedSharding(place.mesh, PartitionSpec())
+        return jax.tree.map(lambda a: jax.device_put(a, place) if _is_array(a) else a, tree)
+
+    def copy(self, a: Array) -> Array:
+        return jnp.array(a)  # On the CPU an array may share a NumPy array's memory.
+
+    def session(self) -> contextlib.AbstractContextManager[Any]:
+        return jax.default_matmul_precision("highest")
+
+    def run(self, function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
+        leaves, structure = jax.tree.flatten((args, kwargs))
+        varies = [_is_array(leaf) or isinstance(leaf, float) for leaf in leaves]
+        variables = [leaf if flag else None for leaf, flag in zip(leaves, varies, strict=True)]
+        constants = tuple(None if flag else leaf for leaf, flag in zip(leaves, varies, strict=True))
+        with self.session():
+            return _compiled(function)(variables, constants, structure)
+
+    def is_traced(self, a: Array) -> bool:
+        return isinstance(a, jax.core.Tracer)
+
+    def holds(self, flags: Array) -> bool | None:
+        return None if self.is_traced(flags) else bool(np.all(np.asarray(flags)))
+
+    def unless(self, flags: Array, quick: Callable[[], T], safe: Callable[[], T]) -> T:
+        if self.is_traced(flags):
+            return lax.cond(jnp.all(flags), quick, safe)
+        return super().unless(flags, quick, safe)
+
+    def repeat(self, advance: Callable[[T], T], state: T, finished: Callable[[T], Array]) -> T:
+        return lax.while_loop(lambda current: ~finished(current), advance, state)
+
+    def may_differentiate(self, a: Array) -> bool:
+        return self.is_traced(a)
+
+    def stop_gradient(self, a: Array) -> Array:
+        return lax.stop_gradient(a)
+
+    def differentiable(self, plain: Callable[..., T], ruled: Callable[..., T], *inputs: Array) -> T:
+        # Traced code cannot know whether it will be differentiated later, so JAX gets both.
+        function = jax.custom_jvp(plain)
+
+        @function.defjvp
+        def _(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> Any:
+            with self.session():
+                return jax.jvp(ruled, primals, tangents)
+
+        return function(*inputs)
+
+    def reduce_blocks(
+        self,
+        function: Callable[..., T],
+        operands: Sequence[Array],
+        rows: int,
+        combine: Callable[[T, T], T] = add,
+    ) -> T:
+        if combine is not add or operands[0].shape[-2] <= rows:
+            return function(*operands)
+        sums = _for_each_shard(functools.partial(_scan_sum, function, rows), operands, 0)
+        return jax.tree.map(lambda a: a.sum(axis=0), sums)
+
+    def map_blocks(
+        self, function: Callable[..., Array], operands: Sequence[Array], rows: int
+    ) -> Array:
+        if operands[0].shape[-2] <= rows:
+            return function(*operands)
+        shards = _for_each_shard(functools.partial(_scan_map, function, rows), operands, -3)
+        return shards.reshape(*shards.shape[:-3], -1, shards.shape[-1])
+
+    def column_sums(self, a: Array) -> Array:
+        return a.sum(axis=-2, keepdims=True)  # Already summed as a tree.
+
+    def manhattan(self, a: Array, b: Array) -> Array:
+        return abs(a[:, None, :] - b).sum(axis=-1)  # XLA fuses the large array away.
+
+    def _triangle(self, a: Array) -> Array:
+        return jnp.linalg.qr(a, mode="r")
+
+
+def _is_array(leaf: object) -> bool:
+    return isinstance(leaf, jax.Array)
+
+
+@functools.cache
+def _compiled(function: Callable[..., T]) -> Callable[..., T]:
+    def call(variables: list[Any], constants: tuple[Any, ...], structure: Any) -> T:
+        def evaluate(variables: list[Any]) -> T:
+            leaves = [c if v is None else v for v, c in zip(variables, constants, strict=True)]
+            args, kwargs = jax.tree.unflatten(structure, leaves)
+            return function(*args, **kwargs)
+
+        meshes = (jax.typeof(a).sharding.mesh for a in variables if a is not None)
+        mesh = next((m for m in meshes if AxisType.Explicit in m.axis_types), None)
+        if mesh is None:
+            return evaluate(variables)
+        # Explicit axes want every product annotated, so let the compiler place them instead.
+        with jax.sharding.use_abstract_mesh(mesh):
+            return jax.sharding.auto_axes(evaluate, out_sharding=PartitionSpec())(variables)
+
+    call.__name__ = function.__name__
+    return jax.jit(call, static_argnums=(1, 2))
+
+
+def _for_each_shard(loop: Callable[..., T], operands: Sequence[Array], axis: int) -> T:
+    """Run a loop on each device's share of the rows: a slice across shares would gather them."""
+    shards = math.gcd(operands[0].shape[-2], jax.device_count())
+    split = [
+        a.reshape(*a.shape[:-2], shards, -1, a.shape[-1]) if has_rows(a) else a for a in operands
+    ]
+    return jax.vmap(loop, [-3 if has_rows(a) else None for a in operands], axis)(*split)
+
+
+def _cut(operands: Sequence[Array], start: Array, rows: int) -> list[Array]:
+    return [lax.dynamic_slice_in_dim(a, start, rows, -2) if has_rows(a) else a for a in operands]
+
+
+def _scan_sum(function: Callable[..., T], rows: int, *operands: Array) -> T:
+    n = operands[0].shape[-2]
+    # The odd rows come first, and start the sum.
+    odd = (n - 1) % rows + 1
+    first = function(*_cut(operands, 0, odd))
+    if odd == n:
+        return first
+
+    def add_block(carry: tuple[T, T], start: Array) -> tuple[tuple[T, T], None]:
+        # Kahan's sum: what each addition loses is carried to the next.
+        total, lost = carry
+        term = jax.tree.map(jnp.add, function(*_cut(operands, start, rows)), lost)
+        new = jax.tree.map(jnp.add, total, term)
+        return (new, jax.tree.map(lambda t, a, b: t - (a - b), term, new, total)), None
+
+    carry = (first, jax.tree.map(jnp.zeros_like, first))
+    return lax.scan(add_block, carry, jnp.arange(odd, n, rows))[0][0]
+
+
+def _scan_map(function: Callable[..., Array], rows: int, *operands: Array) -> Array:
+    n = operands[0].shape[-2]
+    if n <= rows:
+        return function(*operands)
+    like = jax.eval_shape(lambda: function(*_cut(operands, 0, rows)))
+
+    def fill(result: Array, start: Array) -> tuple[Array, None]:
+        block = function(*_cut(operands, start, rows))
+        return lax.dynamic_update_slice_in_dim(result, block, start, -2), None
+
+    # The last block overlaps the one before it, so that all have one shape.
+    starts = jnp.minimum(jnp.arange(0, n, rows), n - rows)
+    return lax.scan(fill, jnp.zeros((*like.shape[:-2], n, like.shape[-1]), like.dtype), starts)[0]
+
+
+JAX = JaxBackend()

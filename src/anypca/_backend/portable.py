@@ -1,0 +1,308 @@
+"""What the Array API standard lacks, in versions that any library can run."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+Array: TypeAlias = Any
+DType: TypeAlias = Any
+T = TypeVar("T")
+
+MEGABYTE = 2**20
+# Rounding in a sum grows with its length, so longer sums are cut into pieces.
+PRODUCT_TERMS = 4096
+SUM_TERMS = 32
+
+
+def add(first: Any, second: Any) -> Any:
+    """The sum of two arrays or tuples of arrays. It may overwrite `first`."""
+    if isinstance(first, tuple):
+        return tuple(map(add, first, second))
+    first += second
+    return first
+
+
+def fold(items: Sequence[Any], evaluate: Callable[[Any], T], combine: Callable[[T, T], T]) -> T:
+    """Combine the values of all items as a shallow tree, holding few of them at a time."""
+    if len(items) <= 16:
+        return functools.reduce(combine, map(evaluate, items))
+    size = math.ceil(len(items) / 16)
+    groups = (items[start : start + size] for start in range(0, len(items), size))
+    return functools.reduce(combine, (fold(group, evaluate, combine) for group in groups))
+
+
+def has_rows(operand: Array) -> bool:
+    """Whether an operand is cut into row blocks, rather than broadcast against each."""
+    return operand is not None and operand.shape[-2] > 1
+
+
+class Backend:
+    """An array library on one device. Subclasses replace what they can do better."""
+
+    on_gpu = False
+    compiles = False  # Whether each new shape costs a compilation.
+    loops_when_traced = False
+    block_bytes = 2 * MEGABYTE  # Stays in cache between the operations on it.
+    most_block_bytes = 48 * MEGABYTE
+
+    def __init__(self, xp: Any, device: Any) -> None:
+        self.xp = xp
+        self.device = device
+
+    # Types and conversion
+
+    @functools.cached_property
+    def wide(self) -> DType:
+        """The widest floating dtype on the device."""
+        info = self.xp.__array_namespace_info__()
+        floats = info.dtypes(device=self.device, kind="real floating")
+        return floats.get("float64", self.xp.float32)
+
+    def is_float(self, dtype: DType) -> bool:
+        return self.xp.isdtype(dtype, "real floating")
+
+    def is_integer(self, dtype: DType) -> bool:
+        return self.xp.isdtype(dtype, "integral")
+
+    def bits(self, dtype: DType) -> int:
+        if self.is_float(dtype):
+            return self.xp.finfo(dtype).bits
+        return self.xp.iinfo(dtype).bits if self.is_integer(dtype) else 1
+
+    def precision(self, dtype: DType) -> DType:
+        """The dtype of a model fitted to data of this dtype."""
+        fits_float32 = self.bits(dtype) <= (32 if self.is_float(dtype) else 16)
+        return self.xp.float32 if fits_float32 else self.wide
+
+    def itemsize(self, dtype: DType) -> int:
+        return 4 if dtype == self.xp.float32 else 8
+
+    def epsilon(self, dtype: DType) -> float:
+        return 2.0**-23 if dtype == self.xp.float32 else 2.0**-52
+
+    def cast(self, a: Array, dtype: DType) -> Array:
+        return a if a.dtype == dtype else self.xp.astype(a, dtype)
+
+    def to_numpy(self, a: Array) -> np.ndarray:
+        return np.from_dlpack(a, device="cpu")
+
+    def from_numpy(self, a: np.ndarray, dtype: DType) -> Array:
+        return self.xp.asarray(a, dtype=dtype, device=self.device, copy=True)
+
+    def adopt(self, a: Array, source: "Backend", dtype: DType) -> Array:
+        """An array of the backend `source`, in this library and on this device."""
+        if source is self:
+            return self.cast(a, dtype)
+        return self.from_numpy(source.to_numpy(a), dtype)
+
+    def beside(self, tree: T, like: Array) -> T:
+        """Place arrays on the device of `like`, for a library whose backend spans devices."""
+        return tree
+
+    def describe(self, a: Array) -> str:
+        library = self.xp.__name__.removeprefix("array_api_compat.").split(".")[0]
+        dtype = f"float{8 * self.itemsize(a.dtype)}"
+        return (
+            f"{library} {dtype} on {a.device}"
+            if self.on_gpu and self.device
+            else f"{library} {dtype}"
+        )
+
+    def copy(self, a: Array) -> Array:
+        return self.xp.asarray(a, copy=True)
+
+    def eye(self, size: int, dtype: DType) -> Array:
+        return self.xp.eye(size, dtype=dtype, device=self.device)
+
+    def arange(self, size: int, dtype: DType = None) -> Array:
+        return self.xp.arange(size, dtype=dtype, device=self.device)
+
+    def random(self, shape: tuple[int, ...], seed: Sequence[int], dtype: DType) -> Array:
+        """Uniform numbers in [-1/2, 1/2), the same on every backend."""
+        uniform = np.random.default_rng(seed).random(shape, dtype=np.float32)
+        return self.from_numpy(uniform - 0.5, dtype)
+
+    # Running, tracing and gradients
+
+    def session(self) -> contextlib.AbstractContextManager[Any]:
+        """The context for all work: the right device, full precision, no overflow warnings."""
+        return np.errstate(all="ignore")
+
+    def run(self, function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
+        with self.session():
+            return function(*args, **kwargs)
+
+    def is_traced(self, a: Array) -> bool:
+        """Whether the values of `a` cannot be read."""
+        return False
+
+    def holds(self, flags: Array) -> bool | None:
+        """Whether all flags are set, or None under tracing. This waits for the device."""
+        return None if self.is_traced(flags) else bool(self.xp.all(flags))
+
+    def unless(self, flags: Array, quick: Callable[[], T], safe: Callable[[], T]) -> T:
+        """`safe()`, unless all flags are known to be set."""
+        return quick() if self.holds(flags) else safe()
+
+    def repeat(self, advance: Callable[[T], T], state: T, finished: Callable[[T], Array]) -> T:
+        """A loop on traced values, for a backend that `loops_when_traced`."""
+        raise ValueError(
+            "solver='randomized' repeats until the values converge, which this kind of tracing "
+            "does not allow; use solver='auto'"
+        )
+
+    def may_differentiate(self, a: Array) -> bool:
+        return False
+
+    def stop_gradient(self, a: Array) -> Array:
+        return a
+
+    def differentiable(self, plain: Callable[..., T], ruled: Callable[..., T], *inputs: Array) -> T:
+        """For inputs that may be differentiated: `ruled(*inputs)`, or the equal but cheaper
+        `plain(*inputs)` if it turns out that they are not."""
+        return ruled(*inputs)
+
+    # Loops over row blocks
+
+    def block_rows(self, row_bytes: int, least: int = 1) -> int:
+        """Rows in a block: what fits the cache, or `least` as far as working memory allows."""
+        rows = max(self.block_bytes // row_bytes, min(least, self.most_block_bytes // row_bytes))
+        return rows - rows % SUM_TERMS if rows > SUM_TERMS else max(rows, 1)
+
+    def blocks(self, operands: Sequence[Array], rows: int) -> list[Callable[[], list[Array]]]:
+        """For each row block, a function that cuts it out of every operand."""
+        n = operands[0].shape[-2]
+
+        def cut(start: int) -> list[Array]:
+            stop = min(start + rows, n)
+            return [a[..., start:stop, :] if has_rows(a) else a for a in operands]
+
+        return [functools.partial(cut, start) for start in range(0, n, rows)]
+
+    def spread_over_threads(
+        self, work: Callable[[Sequence[Any]], T], items: Sequence[Any], item_bytes: int
+    ) -> list[T]:
+        """The results of `work` on consecutive shares of the items."""
+        return [work(items)]
+
+    def reduce_items(
+        self,
+        function: Callable[[Any], T],
+        items: Sequence[Any],
+        item_bytes: int,
+        combine: Callable[[T, T], T] = add,
+    ) -> T:
+        """Combine `function` over items that each need about `item_bytes` of working memory."""
+        work = functools.partial(fold, evaluate=function, combine=combine)
+        return functools.reduce(combine, self.spread_over_threads(work, items, item_bytes))
+
+    def reduce_blocks(
+        self,
+        function: Callable[..., T],
+        operands: Sequence[Array],
+        rows: int,
+        combine: Callable[[T, T], T] = add,
+    ) -> T:
+        """Combine `function(*operands)` over blocks of `rows` rows."""
+        if operands[0].shape[-2] <= rows:
+            return function(*operands)
+        blocks, block_bytes = self.blocks(operands, rows), _block_bytes(operands[0], rows)
+        return self.reduce_items(lambda cut: function(*cut()), blocks, block_bytes, combine)
+
+    def map_blocks(
+        self, function: Callable[..., Array], operands: Sequence[Array], rows: int
+    ) -> Array:
+        """`function(*operands)` for a function that treats each row alone, a block at a time."""
+        n = operands[0].shape[-2]
+        if n <= rows:
+            return function(*operands)
+        blocks = self.blocks(operands, rows)
+        first = function(*blocks[0]())
+        if not self.can_assemble(first):
+            return self.xp.concat([first, *(function(*cut()) for cut in blocks[1:])], axis=-2)
+        shape = (*first.shape[:-2], n, first.shape[-1])
+        result = self.xp.empty(shape, dtype=first.dtype, device=self.device)
+        result[..., :rows, :] = first
+
+        def fill(indices: Sequence[int]) -> None:
+            for i in indices:
+                result[..., i * rows : min((i + 1) * rows, n), :] = function(*blocks[i]())
+
+        block_bytes = max(_block_bytes(operands[0], rows), _block_bytes(first, rows))
+        self.spread_over_threads(fill, range(1, len(blocks)), block_bytes)
+        return result
+
+    def can_assemble(self, block: Array) -> bool:
+        """Whether blocks like this may be written into one array, which halves the memory."""
+        return False
+
+    # Sums and products
+
+    def matmul(self, a: Array, b: Array) -> Array:
+        """a·b at the full precision of the dtype, whatever the library's settings."""
+        return a @ b
+
+    def inner(self, a: Array, b: Array) -> Array:
+        """aᵀ·b, accurate however many rows there are."""
+        if a.shape[-2] <= 2 * PRODUCT_TERMS:
+            return self.matmul(a.mT, b)
+        (a_pieces, a_rest), (b_pieces, b_rest) = (self._pieces(m, PRODUCT_TERMS) for m in (a, b))
+        total = self.xp.sum(self.matmul(a_pieces.mT, b_pieces), axis=-3)
+        return total if a_rest is None else total + self.matmul(a_rest.mT, b_rest)
+
+    def gram(self, a: Array) -> Array:
+        """aᵀ·a."""
+        return self.inner(a, a)
+
+    def column_sums(self, a: Array) -> Array:
+        """The sums down the columns as a row, accurate however many rows there are."""
+        if a.shape[-2] <= 2 * SUM_TERMS:
+            return self.xp.sum(a, axis=-2, keepdims=True)
+        pieces, rest = self._pieces(a, a.shape[-2] // SUM_TERMS)
+        total = self.column_sums(self.xp.sum(pieces, axis=-3))
+        return total if rest is None else total + self.xp.sum(rest, axis=-2, keepdims=True)
+
+    def _pieces(self, a: Array, rows: int) -> tuple[Array, Array | None]:
+        """A stack of pieces of `rows` rows each, and the rows left over."""
+        *stack, n, width = a.shape
+        whole = n - n % rows
+        pieces = self.xp.reshape(a[..., :whole, :], (*stack, n // rows, rows, width))
+        return pieces, a[..., whole:, :] if whole < n else None
+
+    def exp(self, scratch: Array) -> Array:
+        """The exponential of an array that may be overwritten."""
+        return self.xp.exp(scratch)
+
+    def manhattan(self, a: Array, b: Array) -> Array:
+        """The L1 distance between each row of `a` and each row of `b`."""
+        xp = self.xp
+        rows = self.block_rows(4 * math.prod(b.shape))
+        return self.map_blocks(lambda part: xp.sum(abs(part[:, None, :] - b), axis=-1), [a], rows)
+
+    # Factorisations
+
+    def factorise(self, name: str, a: Array, **options: Any) -> Any:
+        """Call the function `name` of the standard's linear algebra extension."""
+        return getattr(self.xp.linalg, name)(a, **options)
+
+    def triangle(self, a: Array) -> Array:
+        """The R of a QR factorisation, accurate however many rows there are."""
+        *stack, n, width = a.shape
+        rows = max(PRODUCT_TERMS, 4 * width)
+        if n <= 2 * rows:
+            return self._triangle(a)
+        pieces, rest = self._pieces(a, rows)
+        stacked = self.xp.reshape(self._triangle(pieces), (*stack, -1, width))
+        return self.triangle(stacked if rest is None else self.xp.concat([stacked, rest], axis=-2))
+
+    def _triangle(self, a: Array) -> Array:
+        return self.factorise("qr", a)[1]
+
+
+def _block_bytes(a: Array, rows: int) -> int:
+    itemsize = max(4, getattr(a.dtype, "itemsize", 8))
+    return itemsize * rows * math.prod(a.shape) // a.shape[-2]

@@ -1,0 +1,56 @@
+"""Finding the first NaN or infinity, once a small result has shown that there may be one."""
+
+from typing import Any
+
+import numpy as np
+
+from anypca._backend import Array, backend_of
+from anypca._backend.sparse import Csr
+from anypca._input.frames import Names
+
+
+def refuse_non_finite(
+    x: Any, weights: Array | None, names: Names | None, name: str = "x", first_row: int = 0
+) -> None:
+    """Raise if a row of nonzero weight holds NaN or infinity."""
+    if not backend_of(x).is_float(x.dtype):
+        return
+    found = _first_stored(x, weights) if isinstance(x, Csr) else _first_dense(x, weights)
+    if found is None:
+        return
+    value, (*problem, row, column) = found
+    what = "NaN (a missing value)" if np.isnan(value) else f"infinity ({value})"
+    where = f"row {row + first_row}, column {column}"
+    if names is not None:
+        where += f" ({names[column]!r})"
+    if problem:
+        where += f" of problem {', '.join(map(str, problem))}"
+    raise ValueError(f"{name} contains {what}, first at {where}; drop or fill in such values")
+
+
+def _first_dense(x: Array, weights: Array | None) -> tuple[float, list[int]] | None:
+    ops = backend_of(x)
+    rows = ops.block_rows(8 * x.shape[-1])
+    for i, cut in enumerate(ops.blocks([x, weights], rows)):
+        block, block_weights = cut()
+        block = ops.cast(block, ops.precision(block.dtype))
+        is_bad = ~ops.xp.isfinite(block)
+        if block_weights is not None:
+            is_bad = is_bad & (block_weights > 0)
+        if ops.holds(~is_bad) is False:
+            place = np.argwhere(ops.to_numpy(is_bad))[0].tolist()
+            value = float(ops.to_numpy(ops.stop_gradient(block))[tuple(place)])
+            place[-2] += i * rows
+            return value, place
+    return None
+
+
+def _first_stored(x: Csr, weights: Array | None) -> tuple[float, list[int]] | None:
+    xp, rows = x.ops.xp, x.entry_rows()
+    is_bad = ~xp.isfinite(x.data)
+    if weights is not None:
+        is_bad = is_bad & xp.take(weights[:, 0] > 0, rows)
+    (entries,) = xp.nonzero(is_bad)
+    if entries.shape[0] == 0:
+        return None
+    return float(x.data[entries[0]]), [int(rows[entries[0]]), int(x.columns[entries[0]])]

@@ -1,0 +1,101 @@
+"""Weights of rows, and values given per feature."""
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+
+from anypca._backend import Array, Backend, DType, step
+from anypca._backend.dispatch import backend_of
+from anypca._input.data import Data
+from anypca._input.frames import Names
+
+
+@dataclasses.dataclass(frozen=True)
+class Weights:
+    values: Array | None  # (..., n, 1)
+    count: Array  # Their sum: a float, or (..., 1, 1) if stacked, traced or differentiated.
+    least: float  # The smallest sum in a stack, or NaN under tracing.
+    samples: int  # How many samples they stand for.
+
+
+def read_weights(
+    weights: Any, shape: tuple[int, ...], stack: tuple[int, ...], ops: Backend, dtype: DType
+) -> Weights:
+    """Weights for data whose shape, without the feature axis, is `shape`."""
+    n = math.prod(shape[len(stack) :])
+    if weights is None:
+        return Weights(None, float(n), n, n)
+    data = Data(weights, name="weights")
+    if tuple(data.array.shape) != shape:
+        raise ValueError(
+            f"weights have shape {tuple(data.array.shape)}; they need x's shape without the "
+            f"feature axis, which is {shape}"
+        )
+    values = ops.xp.reshape(_adopt(data, ops, ops.wide), (*stack, n, 1))
+    if n == 0:
+        return Weights(None, 0.0, 0, 0)
+    values, counts, facts = _facts(values, dtype)
+    if ops.is_traced(facts):
+        return Weights(values, counts, math.nan, n)
+    smallest, least, most, used = ops.to_numpy(facts).tolist()
+    if not math.isfinite(smallest + most):
+        raise ValueError("weights contain NaN or infinity; they must be finite counts")
+    if smallest < 0:
+        raise ValueError(f"weights must not be negative, but one is {smallest:g}")
+    if stack:
+        return Weights(values, counts, least, n)
+    # Counts stand for as many rows as their sum, and proportions for the rows that have one.
+    samples = max(int(used), int(least))
+    return Weights(values, counts if ops.may_differentiate(values) else least, least, samples)
+
+
+@step
+def _facts(values: Array, dtype: DType) -> tuple[Array, Array, Array]:
+    ops = backend_of(values)
+    xp = ops.xp
+    counts = ops.column_sums(values)
+    used = ops.cast(xp.count_nonzero(values), values.dtype)
+    facts = xp.stack([xp.min(values), xp.min(counts), xp.max(counts), used])
+    return ops.cast(values, dtype), ops.cast(counts, dtype), ops.stop_gradient(facts)
+
+
+def check_count(count: float, ddof: float, is_weighted: bool) -> None:
+    # Proportions may add up to a little over 1.
+    if not count <= ddof * (1 + 1e-5 * is_weighted):
+        return
+    if not is_weighted:
+        raise ValueError(f"ddof={ddof} must be less than the number of rows, {count:g}")
+    raise ValueError(
+        f"weights sum to {count:g}, but variances divide by that sum less ddof={ddof}, so it must "
+        "be larger. Weights are counts; proportions need ddof=0"
+    )
+
+
+def read_per_feature(
+    value: Any, name: str, d: int, names: Names | None, ops: Backend, dtype: DType
+) -> Array:
+    """The argument `center` or `standardize`: a bool, or an array of one value per feature."""
+    if isinstance(value, bool | np.bool_):
+        return bool(value)
+    data = Data(value, names, name)
+    shape = tuple(data.array.shape)
+    if math.prod(shape) != d or d not in shape:
+        raise ValueError(
+            f"{name} must be True, False or one value for each of the {d} features, "
+            f"but has shape {shape}"
+        )
+    values = ops.xp.reshape(_adopt(data, ops, ops.wide), (1, d))
+    is_valid = ops.xp.isfinite(values) & ((values > 0) | (name == "center"))
+    if ops.holds(is_valid) is False:
+        column = int(np.argmin(ops.to_numpy(is_valid)))
+        raise ValueError(
+            f"{name} must be finite{'' if name == 'center' else ' and positive'}, "
+            f"but is {ops.to_numpy(values)[0, column]:g} for column {column}"
+        )
+    return values if name == "center" else ops.cast(values, dtype)
+
+
+def _adopt(data: Data, ops: Backend, dtype: DType) -> Array:
+    return ops.adopt(data.array.compute() if data.is_lazy else data.array, data.ops, dtype)

@@ -1,0 +1,46 @@
+"""Small helpers that stay finite, with finite gradients, at zero and at extreme scales."""
+
+from anypca._backend import Array, backend_of
+
+
+def nonzero(a: Array) -> Array:
+    """`a` with ones for its zeros: a safe divisor."""
+    return backend_of(a).xp.where(a == 0, 1.0, a)
+
+
+def root(a: Array) -> Array:
+    """The square root, and 0 where rounding has made `a` negative."""
+    xp = backend_of(a).xp
+    vanishes = a <= 0
+    return xp.where(vanishes, 0.0, xp.sqrt(xp.where(vanishes, 1.0, a)))
+
+
+def length(a: Array) -> Array:
+    """The Euclidean norm along the last axis, which is kept. Squares cannot overflow."""
+    ops = backend_of(a)
+    unit = nonzero(ops.stop_gradient(ops.xp.max(abs(a), axis=-1, keepdims=True)))
+    return unit * root(ops.xp.sum((a / unit) ** 2, axis=-1, keepdims=True))
+
+
+def hypot(*terms: Array) -> Array:
+    """The root of the sum of squares, element by element."""
+    xp = backend_of(terms[0]).xp
+    return length(xp.stack(xp.broadcast_arrays(*terms), axis=-1))[..., 0]
+
+
+def two_floats(large: Array, small: Array) -> tuple[Array, Array]:
+    """`large + small` rounded, and what the rounding lost."""
+    rounded = large + small
+    return rounded, small - (rounded - large)
+
+
+def diagonal(matrix: Array) -> Array:
+    return backend_of(matrix).xp.linalg.diagonal(matrix)
+
+
+def squared_norms(rows: Array) -> Array:
+    return backend_of(rows).xp.sum(rows * rows, axis=-1)
+
+
+def unit_rows(rows: Array) -> Array:
+    return rows / nonzero(root(squared_norms(rows)))[..., None]

@@ -1,0 +1,216 @@
+"""The largest eigenpairs of a symmetric operator that is known only by its products.
+
+A restarted block Krylov method: the basis grows by the residuals of its best (Ritz) vectors.
+The block is wider than the count wanted, so no copy of a repeated eigenvalue is missed.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from anypca._backend import Array, Backend, DType, Tree, backend_of, step
+from anypca._contract import Tolerance
+from anypca._linalg.basics import diagonal, nonzero, root, squared_norms, unit_rows
+from anypca._linalg.dense import eigh, extend_basis, graded_eigh, householder_qr, project_out
+
+MOST_PASSES = 1000
+
+
+def block_width(count: int, size: int) -> int:
+    """Vectors in a block. The spare ones open a gap between the wanted pairs and the rest."""
+    return min(size, 8 * math.ceil((1.2 * count + 4) / 8))
+
+
+def start_block(like: Array, width: int, seed: int, found: Array | None = None) -> Array:
+    """`width` orthonormal rows for each problem in `like`: those found so far, then random ones."""
+    if found is not None:
+        return found if found.shape[-2] == width else extend_basis(found, width, seed)
+    ops = backend_of(like)
+    *stack, _, size = like.shape
+    rows = _orthonormal(ops.random((width, size), (seed,), like.dtype))
+    return ops.xp.broadcast_to(rows, (*stack, width, size))
+
+
+@step
+def _orthonormal(random: Array) -> Array:
+    width, size = random.shape
+    # A random block far from square is well conditioned, and needs no Householder QR.
+    return _whiten_rows(random, 0.0) if 4 * width <= size else householder_qr(random)
+
+
+@dataclass(frozen=True)
+class Target:
+    count: int
+    tolerance: Tolerance
+    graded: bool = False  # Whether eigenvalues below ε·λ₁ matter. Needs a semidefinite operator.
+
+
+class Ritz(Tree):
+    """The best approximations to the leading eigenpairs that a basis holds."""
+
+    values: Array
+    vectors: Array
+    residuals: Array
+    # Per wanted pair, as a share of what is allowed: the error that more passes would remove,
+    # and the error from rounding in the stored products, which only a restart removes.
+    errors: Array
+
+    @property
+    def ops(self) -> Backend:
+        return backend_of(self.values)
+
+    @property
+    def converged(self) -> Array:
+        return ~self.ops.xp.any(self.errors > 1)
+
+
+def leading_eigenpairs(
+    product: Callable[[Array], Array], start: Array, target: Target, patience: float = MOST_PASSES
+) -> Ritz:
+    """Iterate from the orthonormal rows `start` until the target is met.
+
+    `product(v)` is v·A, for an A of norm near 1. The search is given up, unconverged, once it
+    looks like needing more than `patience` further passes.
+    """
+    ops = backend_of(start)
+    images = product(start)
+    if ops.is_traced(images):
+        return _iterate_traced(product, start, images, target, patience)
+
+    width, size = start.shape[-2:]
+    most_rows = min(max(4 * width, min(512, 12 * width)), size)
+    basis, history = start, []
+    while True:
+        ritz = _rayleigh_ritz(basis, images, width, target)
+        # The one value read of a pass. A stack goes on until its worst problem is done.
+        remaining, rounding = ops.to_numpy(ritz.errors).reshape(-1, 2, target.count).max(axis=0)
+        pending = remaining > np.maximum(rounding, 1)
+        history.append(max(remaining.max(), rounding.max()))
+        # Random vectors can have small residuals and yet miss an eigenvalue; their images cannot.
+        is_random = len(history) == 1 and width < size
+        if (history[-1] <= 1 and not is_random) or _is_hopeless(history, patience):
+            return ritz
+        if not is_random and (basis.shape[-2] >= most_rows or not pending.any()):
+            basis = _polish(ritz.vectors)
+            images = product(basis)
+        else:
+            settled = 0 if ops.compiles else int(np.argmax(pending)) // 8 * 8
+            basis, images = _expand(product, basis, images, ritz.residuals, settled)
+
+
+def _is_hopeless(history: list[float], patience: float) -> bool:
+    if len(history) >= min(3 * patience + 3, MOST_PASSES) or math.isnan(history[-1]):
+        return True
+    if len(history) < 3 or patience >= MOST_PASSES:
+        return False
+    # Convergence speeds up as the basis grows, so credit the next passes with twice the best rate.
+    rate = max(math.log(a / b) for a, b in zip(history[-3:], history[-2:], strict=False) if b > 0)
+    return math.log(history[-1]) > 2 * rate * patience
+
+
+def _iterate_traced(
+    product: Callable[[Array], Array], start: Array, images: Array, target: Target, patience: float
+) -> Ritz:
+    """The same iteration in whole cycles, since a traced loop cannot change its shapes."""
+    width, depth = start.shape[-2], 3
+
+    def cycle(state: tuple[Ritz, Array]) -> tuple[Ritz, Array]:
+        ritz, passes = state
+        basis = _polish(ritz.vectors)
+        images = product(basis)
+        for _ in range(depth):
+            residuals = project_out(images[..., -width:, :], basis)
+            basis, images = _expand(product, basis, images, residuals, 0)
+        return _rayleigh_ritz(basis, images, width, target), passes + depth + 1
+
+    def finished(state: tuple[Ritz, Array]) -> Array:
+        ritz, passes = state
+        return (ritz.converged & (passes > 0)) | (passes >= min(2 * patience + 2, MOST_PASSES))
+
+    first = _rayleigh_ritz(start, images, width, target)
+    return backend_of(start).repeat(cycle, (first, 0), finished)[0]
+
+
+def _expand(
+    product: Callable[[Array], Array], basis: Array, images: Array, residuals: Array, settled: int
+) -> tuple[Array, Array]:
+    fresh = _new_directions(residuals, basis, settled)
+    return _append(basis, fresh, images, product(fresh))
+
+
+@step
+def _append(basis: Array, fresh: Array, images: Array, fresh_images: Array) -> tuple[Array, Array]:
+    xp = backend_of(basis).xp
+    return xp.concat([basis, fresh], axis=-2), xp.concat([images, fresh_images], axis=-2)
+
+
+@step
+def _new_directions(residuals: Array, basis: Array, settled: int) -> Array:
+    """Orthonormal rows that span the residuals outside the basis. Dependent ones become zero."""
+    ops = backend_of(basis)
+    epsilon = ops.epsilon(basis.dtype)
+    rows = _whiten_rows(unit_rows(residuals[..., settled:, :]), 4 * epsilon)
+    return _whiten_rows(project_out(rows, basis), 0.1)
+
+
+def _whiten_rows(rows: Array, smallest: float) -> Array:
+    ops = backend_of(rows)
+    values, vectors = eigh(ops.gram(rows.mT))
+    gains = ops.xp.where(values > smallest, 1 / nonzero(root(values)), 0.0)
+    return ops.matmul(ops.cast(gains[..., None] * vectors, rows.dtype), rows)
+
+
+@step
+def _polish(rows: Array) -> Array:
+    """One Newton step toward orthonormal rows, so that rounding cannot build up over restarts."""
+    ops = backend_of(rows)
+    return 1.5 * rows - 0.5 * ops.matmul(ops.gram(rows.mT), rows)
+
+
+@step
+def _rayleigh_ritz(basis: Array, images: Array, width: int, target: Target) -> Ritz:
+    ops = backend_of(basis)
+    xp, dtype = ops.xp, basis.dtype
+    values, mixing = _projected_eigenpairs(basis, images, target.graded, dtype)
+    values, mixing = values[..., :width], mixing[..., :width, :]
+    vectors = ops.matmul(mixing, basis)
+    residuals = project_out(ops.matmul(mixing, images) - values[..., None] * vectors, basis)
+
+    # An eigenvalue is off by at most its residual r, and by r²/gap once the gap to the
+    # eigenvalues outside the block is wider than r (Li and Li's bound).
+    wanted = slice(0, target.count)
+    squares = squared_norms(residuals[..., wanted, :])
+    gaps = values[..., wanted] - values[..., -1:]
+    remaining = 2 * squares / nonzero(gaps + xp.sqrt(gaps**2 + 4 * squares))
+    # The rounding in a product with q is in scale with σ₁·‖Xq‖, where the operator is XᵀX.
+    sizes = abs(xp.sum(basis * images, axis=-1) * values[..., :1]) + squared_norms(images)
+    sizes = xp.sum(mixing[..., wanted, :] ** 2 * sizes[..., None, :], axis=-1)
+    rounding = 8 * ops.epsilon(dtype) * xp.sqrt(sizes)
+
+    allowed = nonzero(target.tolerance.slack(values[..., wanted]))[..., None, :] / 2
+    errors = xp.stack([remaining, rounding], axis=-2) / allowed
+    return Ritz(values=values, vectors=vectors, residuals=residuals, errors=errors)
+
+
+def _projected_eigenpairs(
+    basis: Array, images: Array, graded: bool, dtype: DType
+) -> tuple[Array, Array]:
+    ops = backend_of(basis)
+    projected = ops.inner(basis.mT, images.mT)
+    projected = (projected + projected.mT) / 2
+    if graded and dtype == ops.wide:
+        # Rounding can leave it indefinite. Raising each root of the diagonal by that much mends
+        # this, where clipping an eigenvalue would spread the damage to the large ones.
+        roots = root(diagonal(projected))
+        noise = 2 * ops.epsilon(dtype) * ops.xp.max(roots, axis=-1, keepdims=True)
+        lift = (roots + 2 * noise * squared_norms(basis)) ** 2 - diagonal(projected)
+        return graded_eigh(projected + lift[..., None] * ops.eye(basis.shape[-2], dtype))
+    # Sink the zero rows of the basis below every true eigenvalue.
+    is_zero = ops.cast(squared_norms(basis) < 0.5, dtype)
+    depth = 2 * nonzero(ops.xp.max(abs(diagonal(projected)), axis=-1, keepdims=True))
+    values, mixing = eigh(
+        projected - (depth * is_zero)[..., None] * ops.eye(basis.shape[-2], dtype)
+    )
+    return ops.cast(values, dtype), ops.cast(mixing, dtype)

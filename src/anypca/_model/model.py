@@ -1,0 +1,152 @@
+"""A fitted PCA."""
+
+import math
+from typing import Any, Self
+
+import numpy as np
+
+from anypca._backend import Array, static
+from anypca._input.frames import labelled
+from anypca._linalg.basics import length, nonzero
+from anypca._model.apply import RowFunction, Side, apply, features
+from anypca._model.spectrum import Spectrum
+from anypca._model.whitening import Whitening, whitening_of
+
+
+class Model(Spectrum):
+    """Principal components, as `anypca.fit` returns them.
+
+    Its arrays are in the library and on the device of the data. Its methods follow their input's
+    instead, take any leading axes, and use the fit's `feature_axis` unless given another.
+    """
+
+    components: Array  # (k, d), orthonormal rows.
+    leftover_norm: Array  # As `total_norm`, for the components not kept.
+    # Zero, but carries the gradient that tied components cannot. Absent if none is wanted.
+    ties: Array | None = None
+    frame_library: str | None = static(None)
+
+    @property
+    def loadings(self) -> Any:
+        """componentsᵀ·√variance, of shape (d, k): a labelled frame if a frame was fitted."""
+        with self.ops.session():
+            loadings = (self.components * self._deviations()[..., None]).mT
+        if self.frame_library and self.feature_names and isinstance(loadings, np.ndarray):
+            return labelled(
+                loadings, self.feature_names, self._components().names, self.frame_library
+            )
+        return loadings
+
+    @property
+    def noise_variance(self) -> Array:
+        """The mean variance of the d - k directions that were not kept."""
+        return self._variance_of(self._noise_norm())
+
+    def transform(self, x: Any, *, feature_axis: int | None = None) -> Any:
+        """The scores: each row's coordinates along the components."""
+        return self._transform(x, feature_axis, check=True)
+
+    def inverse_transform(self, z: Any, *, feature_axis: int | None = None) -> Any:
+        """The points that have these scores, in the units of the data."""
+        return apply(self, Model._points, z, feature_axis, self._components(), features(self))
+
+    def reconstruction_error(self, x: Any, *, feature_axis: int | None = None) -> Any:
+        """Each row's squared distance from the components' subspace, after scaling."""
+        return self._per_row(Model._reconstruction_error, x, feature_axis)
+
+    def hotelling_t2(self, x: Any, *, feature_axis: int | None = None) -> Any:
+        """Each row's squared Mahalanobis distance within the subspace. Null directions add 0."""
+        return self._per_row(Model._hotelling_t2, x, feature_axis)
+
+    def log_likelihood(self, x: Any, *, feature_axis: int | None = None) -> Any:
+        """Each row's log density under probabilistic PCA, in the units of the data."""
+        with self.ops.session():
+            if self.ops.holds(~self._is_singular()) is False:
+                raise ValueError(
+                    "the model's covariance is singular, so it has no density: some direction has "
+                    "no variance. Keep fewer components than the rank of the data"
+                )
+        return self._per_row(Model._log_likelihood, x, feature_axis)
+
+    def whitening(self, method: str = "zca", eps: float = 0) -> Whitening:
+        """The map that divides each component by √(variance + eps).
+
+        "pca" gives one column per component. "zca" rotates back to the features.
+        """
+        return whitening_of(self, method, eps)
+
+    def _transform(self, x: Any, axis: int | None, check: bool) -> Any:
+        return apply(self, Model._scores, x, axis, features(self), self._components(), check)
+
+    def _per_row(self, function: RowFunction, x: Any, feature_axis: int | None) -> Any:
+        figure = Side(function.__name__.lstrip("_"))
+        return apply(self, function, x, feature_axis, features(self), figure)
+
+    def _scores(self, x: Array) -> Array:
+        return self._project(x, self.components)
+
+    def _points(self, z: Array) -> Array:
+        return self._restore(z, lambda block: self.ops.matmul(block, self.components))
+
+    def _split(self, block: Array) -> tuple[Array, Array]:
+        """The scores of rows, and what the components leave of them."""
+        centred = self._centre(block)
+        scores = self.ops.matmul(centred, self.components.mT)
+        return scores, centred - self.ops.matmul(scores, self.components)
+
+    def _reconstruction_error(self, x: Array) -> Array:
+        return self._each_block(x, lambda block: self._sum_of_squares(self._split(block)[1]))
+
+    def _hotelling_t2(self, x: Array) -> Array:
+        gains = self.ops.xp.where(self._is_null(), 0.0, 1 / nonzero(self._deviations()))
+        return self._sum_of_squares(self._project(x, gains[..., None] * self.components))
+
+    def _log_likelihood(self, x: Array) -> Array:
+        xp, (k, d) = self.ops.xp, self.components.shape[-2:]
+        deviations = self._deviations()[..., None, :]
+        noise = self._deviation_of(self._noise_norm())[..., None, None]
+        log_volume = xp.sum(xp.log(deviations), axis=-1, keepdims=True)
+        log_volume = log_volume + xp.sum(xp.log(self.scale), axis=-1)[..., None, None]
+        if k < d:
+            log_volume = log_volume + (d - k) * xp.log(noise)
+
+        def distance(block: Array) -> Array:
+            scores, rest = self._split(block)
+            within = self._sum_of_squares(scores / deviations)
+            return within + self._sum_of_squares(rest / noise) if k < d else within
+
+        density = -(self._each_block(x, distance) + d * math.log(2 * math.pi)) / 2 - log_volume
+        return xp.where(self._is_singular()[..., None, None], math.nan, density)
+
+    def _sum_of_squares(self, rows: Array) -> Array:
+        return self.ops.xp.sum(rows * rows, axis=-1, keepdims=True)
+
+    def _noise_norm(self) -> Array:
+        with self.ops.session():
+            return self.leftover_norm / math.sqrt(max(self.n_features - self.n_components, 1))
+
+    def _is_singular(self) -> Array:
+        is_singular = self._is_null()[..., -1]
+        if self.n_components == self.n_features:
+            return is_singular
+        return is_singular | (self._noise_norm() <= self.floor * self.singular_values[..., 0])
+
+    def _first(self, count: int) -> Self:
+        if count == self.n_components:
+            return self
+        dropped = [self.singular_values[..., count:], self.leftover_norm[..., None]]
+        return (
+            super()
+            ._first(count)
+            ._replace(
+                components=self.components[..., :count, :],
+                leftover_norm=length(self.ops.xp.concat(dropped, axis=-1))[..., 0],
+                ties=None if self.ties is None else self.ties[..., :count, :count],
+            )
+        )
+
+    def _main_features(self) -> list[tuple[str, ...]] | None:
+        if (names := self.feature_names) is None:
+            return None
+        order = np.argsort(-abs(self.ops.to_numpy(self.components)), axis=-1, kind="stable")
+        return [tuple(names[i] for i in row[:3]) for row in order]

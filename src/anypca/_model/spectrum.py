@@ -1,0 +1,137 @@
+"""The variances of a fit, and choosing how many components to keep."""
+
+from typing import Any, Self
+
+import numpy as np
+
+from anypca._backend import Array, static
+from anypca._input.data import is_integer
+from anypca._linalg.basics import nonzero
+from anypca._linalg.spectrum import count_for_fraction, knee
+from anypca._model.apply import Side
+from anypca._model.mapping import Mapping
+from anypca._model.summary import Summary
+
+
+class Spectrum(Mapping):
+    singular_values: Array
+    total_norm: Array  # The root of the sum of all squared singular values, kept or not.
+    count: Array  # `n_samples`, as a float where it is known.
+    ddof: float = static()
+    solver: str = static()
+    max_components: int = static()
+    floor: float = static()  # A singular value up to this share of the first is null.
+
+    @property
+    def n_components(self) -> int:
+        return self.singular_values.shape[-1]
+
+    @property
+    def n_samples(self) -> Any:
+        """The number of rows, or the sum of their weights."""
+        is_whole = isinstance(self.count, float) and self.count.is_integer()
+        return int(self.count) if is_whole else self.count
+
+    @property
+    def explained_variance(self) -> Array:
+        with self.ops.session():
+            return self._deviations() ** 2
+
+    @property
+    def explained_variance_ratio(self) -> Array:
+        """Shares of the whole variance, kept or not."""
+        with self.ops.session():
+            return (self.singular_values / nonzero(self.total_norm)[..., None]) ** 2
+
+    @property
+    def total_variance(self) -> Array:
+        return self._variance_of(self.total_norm)
+
+    def truncate(self, n_components: int) -> Self:
+        """The model of the first `n_components` components, as a new fit would give it."""
+        if not is_integer(n_components) or not 1 <= n_components <= self.n_components:
+            raise ValueError(
+                f"n_components={n_components!r} must be between 1 and the {self.n_components} "
+                "components kept; fit again for more"
+            )
+        with self.ops.session():
+            return self._first(int(n_components))
+
+    def components_for(self, fraction: float) -> int:
+        """The fewest components that explain this share of the variance."""
+        if not 0 < fraction <= 1:
+            raise ValueError(f"fraction must be above 0 and at most 1, but is {fraction!r}")
+        shares = self._shares()
+        count = count_for_fraction(shares, fraction, self.floor / 8)
+        if count is None and self.n_components < self.max_components:
+            raise ValueError(
+                f"the {self.n_components} components kept explain {shares.sum():.2%} of the "
+                f"variance, which is short of {fraction}; fit again with more"
+            )
+        return count or self.n_components
+
+    def elbow(self) -> int:
+        """The number of components before the scree plot levels off."""
+        shares = self._shares()
+        unseen = self.max_components - self.n_components
+        if unseen:
+            # The next share is at least the average of those that were not kept.
+            shares = np.append(shares, max(1 - shares.sum(), 0) / unseen)
+        count = knee(np.sqrt(shares), self.max_components)
+        if unseen and count == self.n_components and shares[-1] > self.floor / 8:
+            raise ValueError(
+                f"the elbow may lie beyond the {self.n_components} components kept; fit again with more"
+            )
+        return max(count, 1)
+
+    def summary(self) -> Summary:
+        """A table of each component's variance and share, for a terminal or a notebook."""
+        shares = self._shares()
+        variances = np.asarray(self.ops.to_numpy(self.explained_variance), dtype=float)
+        return Summary(self._components().names, variances, shares, self._main_features())
+
+    def __repr__(self) -> str:
+        stack = tuple(self.mean.shape[:-1])
+        facts = [f"{self.n_components} components of {self.n_features} features"]
+        if stack:
+            facts.append(f"stack of {stack}")
+        elif not self.ops.is_traced(self.singular_values):
+            facts.append(f"{float(self.count):,.12g} samples")
+            facts.append(f"{self._shares().sum():.1%} of variance")
+        facts += [f"solver={self.solver!r}", self.ops.describe(self.singular_values)]
+        return f"{type(self).__name__}({', '.join(facts)})"
+
+    def _first(self, count: int) -> Self:
+        return self._replace(singular_values=self.singular_values[..., :count])
+
+    def _main_features(self) -> list[tuple[str, ...]] | None:
+        return None
+
+    def _components(self) -> Side:
+        return Side("components", self.n_components)
+
+    def _variance_of(self, norm: Array) -> Array:
+        with self.ops.session():
+            return self._deviation_of(norm) ** 2
+
+    def _deviation_of(self, norm: Array) -> Array:
+        return norm / (self.count - self.ddof) ** 0.5
+
+    def _deviations(self) -> Array:
+        """The standard deviation along each component, which is finite where its square is not."""
+        divisor = (self.count - self.ddof) ** 0.5
+        return self.singular_values / (
+            divisor if isinstance(divisor, float) else divisor[..., None]
+        )
+
+    def _is_null(self) -> Array:
+        return self.singular_values <= self.floor * self.singular_values[..., :1]
+
+    def _shares(self) -> np.ndarray:
+        if self.singular_values.ndim > 1:
+            raise ValueError("this needs the model of a single problem, not of a stack")
+        if self.ops.is_traced(self.singular_values):
+            raise ValueError(
+                "this is not possible under tracing: the answer would depend on the data"
+            )
+        return np.asarray(self.ops.to_numpy(self.explained_variance_ratio), dtype=float)

@@ -1,0 +1,105 @@
+"""PCA and ZCA whitening."""
+
+import math
+from typing import Any
+
+from anypca._backend import Array, static, step
+from anypca._input.request import check_choice, check_number
+from anypca._linalg.basics import hypot, nonzero
+from anypca._linalg.dense import project_out
+from anypca._model.apply import Side, apply, features
+from anypca._model.mapping import Mapping
+
+
+class Whitening(Mapping):
+    """A linear map to unit covariance, as `Model.whitening` returns it."""
+
+    forward: Array  # Centred rows times forwardᵀ are white, and those times `backward` centred.
+    backward: Array
+    # For a ZCA of fewer components than features, the rotation back to the features.
+    rotation: Array | None
+    method: str = static()
+    eps: float = static()
+    outside_gain: float = static()  # For the directions that no component spans.
+
+    def transform(self, x: Any, *, feature_axis: int | None = None) -> Any:
+        return apply(self, Whitening._whiten, x, feature_axis, features(self), self._white())
+
+    def inverse_transform(self, z: Any, *, feature_axis: int | None = None) -> Any:
+        return apply(self, Whitening._colour, z, feature_axis, self._white(), features(self))
+
+    def __repr__(self) -> str:
+        return (
+            f"Whitening({self.method!r}, {self.forward.shape[-2]} components of {self.n_features} "
+            f"features, eps={self.eps:g}, {self.ops.describe(self.forward)})"
+        )
+
+    def _white(self) -> Side:
+        return (
+            features(self) if self.method == "zca" else Side("components", self.forward.shape[-2])
+        )
+
+    def _whiten(self, x: Array) -> Array:
+        if self.rotation is None:
+            return self._project(x, self.forward)
+        return self._each_block(
+            x, lambda block: self._zca(self._centre(block), self.forward, self.outside_gain)
+        )
+
+    def _colour(self, z: Array) -> Array:
+        if self.rotation is None:
+            return self._restore(z, lambda block: self.ops.matmul(block, self.backward))
+        gain = self.outside_gain and 1 / self.outside_gain
+        return self._restore(z, lambda block: self._zca(block, self.backward, gain))
+
+    def _zca(self, rows: Array, scaled_components: Array, outside_gain: float) -> Array:
+        ops = self.ops
+        result = ops.matmul(ops.matmul(rows, scaled_components.mT), self.rotation)
+        if not outside_gain:
+            return result
+        # Twice, since the gain may be large enough to show the rounding of the first.
+        return result + outside_gain * project_out(project_out(rows, self.rotation), self.rotation)
+
+
+def whitening_of(model: Any, method: str, eps: float) -> Whitening:
+    check_choice("method", method, ("pca", "zca"))
+    check_number("eps", eps, least=0)
+    k, d = model.components.shape[-2:]
+    fuse = method == "zca" and k == d
+    forward, backward = _matrices(model, math.sqrt(eps), eps == 0, fuse)
+    # An untruncated model of few rows has seen no variance outside its components.
+    is_complete = method == "zca" and eps > 0 and model.max_components == k < d
+    return Whitening(
+        mean=model.mean,
+        mean_remainder=model.mean_remainder,
+        scale=model.scale,
+        feature_axis=model.feature_axis,
+        feature_names=model.feature_names,
+        forward=forward,
+        backward=backward,
+        rotation=model.components if method == "zca" and not fuse else None,
+        method=method,
+        eps=float(eps),
+        outside_gain=1 / math.sqrt(eps) if is_complete else 0.0,
+    )
+
+
+@step
+def _matrices(model: Any, ridge: float, drop_null: bool, fuse: bool) -> tuple[Array, Array]:
+    ops, components = model.ops, model.components
+    xp = ops.xp
+    deviations = model._deviations()
+    is_live = ~model._is_null() if drop_null else xp.ones_like(deviations, dtype=xp.bool)
+    roots = xp.where(is_live, hypot(deviations, ridge + xp.zeros_like(deviations)), 1.0)[..., None]
+    live = ops.cast(is_live, roots.dtype)[..., None]
+    forward, backward = live / roots * components, live * roots * components
+    if model.ties is not None:
+        # The divided differences of λ^(±1/2), in a form that holds at a tie.
+        total = nonzero(model._deviation_of(model.total_norm))[..., None, None]
+        shares = roots / total
+        slopes = model.ties * live * live.mT / (shares + shares.mT)
+        forward = forward - ops.matmul(slopes / (shares * shares.mT * total), components)
+        backward = backward + ops.matmul(slopes * total, components)
+    if fuse:
+        return ops.inner(components, forward), ops.inner(components, backward)
+    return forward, backward

@@ -1,0 +1,161 @@
+"""Dense data, centred one block at a time."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+from anypca._backend import Array, Backend, DType, Tree, backend_of, map_arrays, step
+from anypca._backend.portable import PRODUCT_TERMS, add
+from anypca._linalg.basics import nonzero, root
+from anypca._view.base import Centring, Columns, merge_factors
+from anypca._view.survey import Rows, row_bytes, subtract, survey
+
+_KEPT_BYTES = 16 * 2**20  # Data up to this size is centred once, not on every pass.
+_PRODUCT_ROWS = 512  # Enough for a quick product, yet in cache for the second one.
+
+
+class DenseSamples(Rows):
+    def survey(self, exact: bool) -> Columns:
+        return survey(self, exact)
+
+    def centred(self, centring: Centring) -> "DenseView":
+        is_small = row_bytes(self.x, self.dtype) * self.x.shape[-2] <= _KEPT_BYTES
+        if is_small:
+            return _centred_copy(self, centring)
+        # The data stays outside the step, which under JAX would return a copy of it.
+        return _centring_terms(centring, self.weights)._replace(x=self.x)
+
+
+@step
+def _centring_terms(centring: Centring, weights: Array | None) -> "DenseView":
+    size = nonzero(centring.size)
+    if centring.moderate:
+        divisor, gain = None, 1 / size**2
+    else:
+        divisor = size if centring.scale is None else size * centring.scale
+        gain = centring.ops.xp.ones_like(size)
+    return DenseView(
+        x=None,
+        mean=centring.mean,
+        remainder=centring.remainder,
+        divisor=divisor,
+        roots=None if weights is None else root(weights / centring.count),
+        gain=gain / centring.count if weights is None else gain,
+        squares=(centring.spread / size)[..., 0, :] ** 2,
+    )
+
+
+@step
+def _centred_copy(samples: DenseSamples, centring: Centring) -> "DenseView":
+    view = _centring_terms(centring, samples.weights)._replace(x=samples.x)
+    x = view._block(*view._operands())
+    return view._replace(x=x, mean=None, remainder=None, divisor=None, roots=None)
+
+
+class DenseView(Tree):
+    """X = (x - mean - remainder) / divisor · roots · √gain, where any term may be absent."""
+
+    x: Array
+    mean: Array | None
+    remainder: Array | None
+    divisor: Array | None
+    roots: Array | None  # Of the weights.
+    gain: Array  # Applied to the small results, which saves a pass over each block.
+    squares: Array | None  # The diagonal of XᵀX, where the survey has found it.
+
+    density = 1.0
+
+    @property
+    def ops(self) -> Backend:
+        return backend_of(self.gain)
+
+    @property
+    def dtype(self) -> DType:
+        return self.gain.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.x.shape)
+
+    def transposed(self) -> Self:
+        flipped = map_arrays(lambda a: a.mT, self._replace(x=None, squares=None))
+        return flipped._replace(x=self.x.mT)
+
+    def widened(self) -> Self:
+        terms = self._replace(x=None, squares=None)
+        return map_arrays(lambda a: self.ops.cast(a, self.ops.wide), terms)._replace(x=self.x)
+
+    @step
+    def scatter(self) -> tuple[Array, Array]:
+        ops = self.ops
+        if self.squares is not None:
+            return self.gain * self._reduce(ops.gram, PRODUCT_TERMS), self.squares
+        scatter, squares = self._reduce(
+            lambda block: (ops.gram(block), ops.column_sums(block * block)), PRODUCT_TERMS
+        )
+        return self.gain * scatter, (self.gain * squares)[..., 0, :]
+
+    @step
+    def rotated_scatter(self, basis: Array) -> Array:
+        ops = self.ops
+        return self.gain * self._reduce(
+            lambda block: ops.gram(ops.matmul(block, basis.mT)), PRODUCT_TERMS
+        )
+
+    @step
+    def product(self, vectors: Array) -> Array:
+        ops = self.ops
+        return self.gain * self._reduce(
+            lambda block: ops.inner(ops.matmul(block, vectors.mT), block), _PRODUCT_ROWS
+        )
+
+    @step
+    def project(self, vectors: Array) -> Array:
+        ops = self.ops
+        vectors = vectors * ops.xp.sqrt(self.gain)
+        return ops.map_blocks(
+            lambda *operands: ops.matmul(self._block(*operands), vectors.mT),
+            self._operands(),
+            self._rows(_PRODUCT_ROWS),
+        )
+
+    @step
+    def factor(self) -> Array:
+        n, d = self.shape[-2:]
+        if n <= 2 * d:
+            return self.ops.xp.sqrt(self.gain) * self._block(*self._operands())
+        triangle = self._reduce(self.ops.triangle, max(PRODUCT_TERMS, 8 * d), merge_factors)
+        return self.ops.xp.sqrt(self.gain) * triangle
+
+    def _reduce(
+        self, function: Callable[[Array], Any], least: int, combine: Callable[..., Any] = add
+    ) -> Any:
+        return self.ops.reduce_blocks(
+            lambda *operands: function(self._block(*operands)),
+            self._operands(),
+            self._rows(least),
+            combine,
+        )
+
+    def _rows(self, least: int) -> int:
+        if self.mean is None:
+            return self.shape[-2]
+        return self.ops.block_rows(row_bytes(self.x, self.dtype), least)
+
+    def _operands(self) -> list[Array]:
+        return [self.x, self.mean, self.remainder, self.divisor, self.roots]
+
+    def _block(
+        self, x: Array, mean: Array, remainder: Array, divisor: Array, roots: Array
+    ) -> Array:
+        if mean is None:
+            return self.ops.cast(x, self.dtype)
+        block = subtract(x, mean)
+        if roots is not None:
+            block = self.ops.xp.where(roots > 0, block, 0.0)
+        if remainder is not None:
+            block -= remainder
+        if divisor is not None:
+            block /= divisor
+        if roots is not None:
+            block *= roots
+        return block

@@ -1,0 +1,127 @@
+"""The accuracy contract, on the inputs that make it hard."""
+
+import warnings
+
+import numpy as np
+import pytest
+from hard_inputs import HARD
+from oracle import assert_contract, everyday, planted, reference
+
+import anypca
+
+SOLVERS = ["auto", "covariance", "svd", "gram", "randomized"]
+
+
+@pytest.mark.parametrize("case", HARD)
+def test_default_fit_meets_the_contract(lib, case):
+    x, k = HARD[case](lib.dtype)
+    model = anypca.fit(lib(x), k)
+    assert_contract(lib, model, x)
+    assert model.solver in SOLVERS[1:]
+    assert np.isfinite(lib.read(model.explained_variance_ratio)).all()
+
+
+@pytest.mark.parametrize("case", [case for case in HARD if case not in ("two_rows", "one_column")])
+@pytest.mark.parametrize("solver", ["squared", "svd", "randomized"])
+def test_named_solver_meets_the_contract_or_warns(lib, solver, case):
+    x, k = HARD[case](lib.dtype)
+    if lib.name.startswith("jax") and (x.shape, k) != ((3000, 60), 10):
+        pytest.skip("each shape is compiled anew, and the other backends cover this one")
+    if solver == "squared":
+        solver = "covariance" if x.shape[0] > x.shape[1] else "gram"
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", anypca.AccuracyWarning)
+        model = anypca.fit(lib(x), k, solver=solver)
+    assert model.solver == solver
+    if caught:
+        assert solver in ("covariance", "gram")
+        assert caught[0].filename == __file__
+    else:
+        assert_contract(lib, model, x)
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.parametrize("shape", [(200, 12), (12, 200)])
+def test_solvers_agree_with_signs(lib, solver, shape):
+    x = everyday(*shape)
+    model = anypca.fit(lib(x), 4, solver=solver)
+    variances, components = reference(x, 4)
+    lib.assert_close(model.explained_variance, variances)
+    lib.assert_close(model.components, components)
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_fraction_gives_the_fewest_components(lib, solver):
+    x = planted(400, 300, 1 / np.arange(1, 301) ** 0.6, dtype=lib.dtype)
+    variances, _ = reference(x)
+    model = anypca.fit(lib(x), 0.85, solver=solver)
+    assert model.n_components == np.searchsorted(np.cumsum(variances) / variances.sum(), 0.85) + 1
+    assert_contract(lib, model, x)
+
+
+def test_squaring_solver_warns_when_it_falls_short(lib):
+    x, k = HARD["ill_conditioned_tall"](lib.dtype)
+    with pytest.warns(anypca.AccuracyWarning, match="covariance"):
+        anypca.fit(lib(x), k, solver="covariance")
+
+
+def test_a_few_large_columns_need_no_refinement(lib):
+    if not lib.has_float64:
+        pytest.skip("a float32 eigh cannot resolve them")
+    x, k = HARD["outlier_columns"](lib.dtype)
+    assert_contract(lib, anypca.fit(lib(x), k, solver="covariance"), x)
+
+
+def test_tol_is_met_and_sharpens_directions(lib):
+    x, k = HARD["pure_noise"](lib.dtype)
+    exact = reference(x, k)[1]
+    misses = []
+    for tol in (1e-2, 1e-5):
+        model = anypca.fit(lib(x), k, solver="randomized", tol=tol)
+        assert_contract(lib, model, x, tol=tol)
+        components = lib.read(model.components)
+        misses.append(np.linalg.norm(components - components @ exact.T @ exact))
+    assert misses[1] < misses[0] / 5
+
+
+def test_identical_rows_give_exact_zeros(lib):
+    x, k = HARD["identical_rows"](lib.dtype)
+    model = anypca.fit(lib(x), k)
+    for result in (model.singular_values, model.explained_variance_ratio, model.transform(lib(x))):
+        assert not lib.read(result).any()
+
+
+def test_scores_keep_their_digits_far_from_the_origin(lib):
+    x, k = HARD["large_mean"](lib.dtype)
+    model = anypca.fit(lib(x), k)
+    shifted = x.astype(np.longdouble) - x[0]
+    expected = (shifted - shifted.mean(0)) @ lib.read(model.components).T
+    lib.assert_close(model.transform(lib(x)), expected)
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_signs_of_two_standardised_columns_do_not_flip(lib, solver):
+    for seed in range(5):
+        x = np.random.default_rng(seed).normal(size=(50, 2)) @ [[2, 1], [0, 1]]
+        model = anypca.fit(lib(x), standardize=True, solver=solver)
+        lib.assert_close(model.components, np.array([[1, 1], [1, -1]]) / np.sqrt(2))
+
+
+def test_same_call_gives_the_same_result_and_leaves_random_state(lib):
+    x, k = HARD["pure_noise"](lib.dtype)
+    before = np.random.get_state()[1].copy()
+    first, second = (anypca.fit(lib(x), k, solver="randomized") for _ in range(2))
+    np.testing.assert_array_equal(lib.read(first.components), lib.read(second.components))
+    np.testing.assert_array_equal(np.random.get_state()[1], before)
+
+
+@pytest.mark.only("numpy", "torch", "cupy")
+@pytest.mark.parametrize(
+    ("shape", "k"), [((9000, 600), 20), ((300, 20_000), 5), ((2500, 2200), 8), ((70_000, 80), 80)]
+)
+def test_data_of_many_blocks(lib, shape, k):
+    rng = np.random.default_rng(0)
+    x = (rng.normal(size=shape) / np.arange(1, shape[1] + 1) ** 0.7 + 0.05).astype(lib.dtype)
+    model, scores = anypca.fit_transform(lib(x), k)
+    assert_contract(lib, model, x)
+    lib.assert_close(scores, (x - x.mean(0, dtype=float)) @ lib.read(model.components).T)

@@ -1,0 +1,148 @@
+"""Data as people hold it, and data that must be refused."""
+
+import numpy as np
+import pytest
+from oracle import assert_contract, everyday
+
+import anypca
+
+X = everyday()
+
+
+def read_only(x):
+    x = x.copy()
+    x.flags.writeable = False
+    return x
+
+
+@pytest.mark.parametrize(
+    "hold",
+    [
+        np.asfortranarray,
+        read_only,
+        np.ndarray.tolist,
+        lambda x: np.repeat(x, 2, axis=1)[:, ::2],
+        lambda x: x[::-1].copy()[::-1],
+        lambda x: x.astype(">f8"),
+        lambda x: x.astype(object),
+        lambda x: x.astype(np.longdouble),
+        lambda x: x.view(np.matrix),
+    ],
+)
+@pytest.mark.parametrize("solver", ["covariance", "svd", "gram"])
+def test_any_layout_gives_the_same_result(hold, solver):
+    _, scores = anypca.fit_transform(hold(X), 4, solver=solver)
+    assert type(scores) is np.ndarray
+    np.testing.assert_allclose(scores, anypca.fit_transform(X, 4)[1], atol=1e-11)
+
+
+@pytest.mark.single
+@pytest.mark.parametrize("dtype", [bool, np.uint8, np.int8, np.int16, np.int32, np.float16])
+def test_narrow_dtypes(lib, dtype):
+    if dtype == np.float16 and lib.name.startswith("strict"):
+        pytest.skip("the standard has no half precision")
+    x = X > 1 if dtype is bool else (abs(X) * 15).astype(dtype)
+    model, scores = anypca.fit_transform(lib(x, dtype), 4, solver="covariance")
+    precision = np.float64 if dtype == np.int32 and lib.has_float64 else np.float32
+    assert_contract(lib, model, x, precision)
+    expected = (x - x.mean(0, dtype=float)) @ lib.read(model.components, precision).T
+    actual = lib.read(scores, dtype if dtype == np.float16 else precision)
+    np.testing.assert_allclose(actual, expected, rtol=1e-3, atol=1e-4)
+
+
+def test_integer_timestamps_keep_their_digits(lib):
+    dtype, start = (
+        (np.int64, 1_700_000_000 * 10**9) if lib.has_float64 else (np.int32, 1_700_000_000)
+    )
+    offsets = (X * 20).astype(dtype)
+    model = anypca.fit(lib(offsets + start, dtype), 4)
+    assert_contract(lib, model, offsets, np.float64 if lib.has_float64 else np.float32)
+
+
+@pytest.mark.parametrize("solver", ["covariance", "svd", "gram", "randomized"])
+def test_input_is_neither_changed_nor_kept(lib, solver):
+    x = lib(X)
+    model = anypca.fit(x, 4, solver=solver, center=False, standardize=True)
+    model.inverse_transform(model.transform(x))
+    np.testing.assert_array_equal(lib.read(x), X)
+
+
+@pytest.mark.parametrize(("value", "word"), [(np.nan, "NaN"), (-np.inf, "infinity")])
+def test_non_finite_values_are_located(lib, value, word):
+    x = X.copy()
+    x[[17, 90], [5, 2]] = value
+    model = anypca.fit(lib(X), 4)
+    for call in (anypca.fit, model.transform, model.reconstruction_error):
+        with pytest.raises(ValueError, match=f"{word}.*row 17, column 5"):
+            call(lib(x))
+
+
+def test_non_finite_value_in_a_large_stack_is_located():
+    stack = np.ones((300, 200, 100), np.float32)
+    stack[250, 7, 3] = np.nan
+    with pytest.raises(ValueError, match="row 7, column 3 of problem 250"):
+        anypca.fit(stack, 2, stacked=True)
+
+
+@pytest.mark.parametrize(
+    ("x", "error", "message"),
+    [
+        (X + 1j, TypeError, "complex.*not supported"),
+        (np.ma.masked_less(X, 0), TypeError, "masked.*not supported"),
+        ([["a", "b"], ["c", "d"]], TypeError, "text.*not supported"),
+        (np.array([[1, "2"], [3, 4]], dtype=object), TypeError, "text.*not supported"),
+        ([[1, None], [3, 4]], ValueError, "NaN.*row 0, column 1"),
+        ([[1, 2], [3]], ValueError, "equal length"),
+        (X[:1], ValueError, r"\(1, 12\).*at least 2 rows"),
+        (X[:0], ValueError, r"\(0, 12\).*at least 2 rows"),
+        (X[:, :0], ValueError, r"\(200, 0\).*d ≥ 1"),
+        (X[0], ValueError, r"\(12,\).*\(n, d\)"),
+        (X.reshape(10, 20, 12), ValueError, "feature_axis.*stacked"),
+    ],
+)
+def test_bad_data(x, error, message):
+    with pytest.raises(error, match=message):
+        anypca.fit(x)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"n_components": 13}, "between 1 and.*12"),
+        ({"n_components": 0}, "between 1 and.*12"),
+        ({"n_components": -1}, "between 1 and.*12"),
+        ({"n_components": 2.5}, "count.*fraction"),
+        ({"n_components": True}, "count.*fraction"),
+        ({"solver": "arpack"}, "'arpack'.*'covariance', 'svd'"),
+        ({"tol": 0}, "tol"),
+        ({"feature_axis": 2}, "feature_axis=2"),
+        ({"weights": -np.ones(200)}, "negative"),
+        ({"weights": np.full(200, np.nan)}, "NaN"),
+        ({"weights": np.ones(199)}, r"\(199,\).*\(200,\)"),
+        ({"weights": np.full(200, 1 / 200)}, "proportions need ddof=0"),
+        ({"weights": np.zeros(200), "ddof": 0}, "sum to 0"),
+        ({"center": np.ones(3)}, "12 features"),
+        ({"standardize": np.zeros(12)}, "positive"),
+    ],
+)
+def test_bad_arguments(lib, options, message):
+    with pytest.raises(ValueError, match=message):
+        anypca.fit(lib(X), **options)
+
+
+def test_a_stack_needs_a_count():
+    with pytest.raises(ValueError, match="shape of the result would depend on the data"):
+        anypca.fit(X.reshape(2, 100, 12), 0.9, stacked=True)
+
+
+@pytest.mark.parametrize("width", [1, 11])
+def test_wrong_number_of_features(lib, width):
+    with pytest.raises(ValueError, match=f"{width} features.*12"):
+        anypca.fit(lib(X), 4).transform(lib(X[:, :width]))
+
+
+@pytest.mark.parametrize("solver", ["auto", "covariance", "svd", "gram"])
+def test_a_job_past_the_limit_is_refused_at_once(solver):
+    huge = np.broadcast_to(np.float32(1), (10**6, 10**6))
+    with pytest.raises(MemoryError, match=r"1,000,000 × 1,000,000.*randomized"):
+        anypca.fit(huge, solver=solver)
