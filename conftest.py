@@ -51,6 +51,8 @@ def pytest_generate_tests(metafunc):
     if "lib" not in metafunc.fixturenames:
         return
     names = metafunc.config.stash[CHOSEN] or backends.CPU
+    if not metafunc.config.stash[CHOSEN] and not metafunc.definition.get_closest_marker("x64"):
+        names = [name for name in names if name != "jax-x64"]  # It compiles everything again.
     if only := metafunc.definition.get_closest_marker("only"):
         names = [name for name in names if name.split("-")[0] in only.args]
     cases = [(name, dtype) for name in names for dtype in backends.precisions(name)]

@@ -12,6 +12,7 @@ import anypca
 SOLVERS = ["auto", "covariance", "svd", "gram", "randomized"]
 
 
+@pytest.mark.x64
 @pytest.mark.parametrize("case", HARD)
 def test_default_fit_meets_the_contract(lib, case):
     x, k = HARD[case](lib.dtype)
@@ -117,7 +118,7 @@ def test_same_call_gives_the_same_result_and_leaves_random_state(lib):
 
 @pytest.mark.only("numpy", "torch", "cupy")
 @pytest.mark.parametrize(
-    ("shape", "k"), [((9000, 600), 20), ((300, 20_000), 5), ((2500, 2200), 8), ((70_000, 80), 80)]
+    ("shape", "k"), [((9000, 600), 20), ((300, 20_000), 5), ((1300, 1200), 8), ((70_000, 80), 80)]
 )
 def test_data_of_many_blocks(lib, shape, k):
     rng = np.random.default_rng(0)

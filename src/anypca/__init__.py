@@ -2,7 +2,18 @@
 
 from anypca._contract import AccuracyWarning
 from anypca._fitting.fit import fit, fit_transform, whiten
+from anypca._fitting.kernel import fit_kernel
+from anypca._model.kernel import KernelModel
 from anypca._model.model import Model
 from anypca._model.whitening import Whitening
 
-__all__ = ["AccuracyWarning", "Model", "Whitening", "fit", "fit_transform", "whiten"]
+__all__ = [
+    "AccuracyWarning",
+    "KernelModel",
+    "Model",
+    "Whitening",
+    "fit",
+    "fit_kernel",
+    "fit_transform",
+    "whiten",
+]

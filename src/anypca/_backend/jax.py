@@ -31,7 +31,8 @@ class JaxBackend(Backend):
         self.on_gpu = jax.default_backend() != "cpu"
         self.block_bytes = 8 * MEGABYTE
         if self.on_gpu:
-            self.block_bytes = self.most_block_bytes = 256 * MEGABYTE
+            # A loop takes a block from each device's share at once, even if one device holds all.
+            self.block_bytes = self.most_block_bytes = 256 * MEGABYTE // jax.device_count()
 
     @property
     def wide(self) -> DType:
@@ -122,8 +123,11 @@ class JaxBackend(Backend):
     def column_sums(self, a: Array) -> Array:
         return a.sum(axis=-2, keepdims=True)  # Already summed as a tree.
 
-    def manhattan(self, a: Array, b: Array) -> Array:
-        return abs(a[:, None, :] - b).sum(axis=-1)  # XLA fuses the large array away.
+    def pairwise(self, a: Array, b: Array, term: Callable[[Array], Array]) -> Array:
+        return term(a[:, None, :] - b).sum(axis=-1)  # XLA fuses the large array away.
+
+    def is_definite(self, a: Array) -> bool:
+        return bool(self.holds(jnp.isfinite(jnp.linalg.cholesky(a))))
 
     def _triangle(self, a: Array) -> Array:
         return jnp.linalg.qr(a, mode="r")

@@ -81,6 +81,12 @@ class NumpyBackend(Backend):
     def exp(self, scratch: Array) -> Array:
         return np.exp(scratch, out=scratch)
 
+    def is_definite(self, a: Array) -> bool:
+        try:
+            return self.holds(np.isfinite(np.linalg.cholesky(a)[-1, -1]))
+        except np.linalg.LinAlgError:
+            return False
+
     def _triangle(self, a: Array) -> Array:
         return np.linalg.qr(a, mode="r")
 

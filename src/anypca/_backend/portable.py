@@ -277,17 +277,25 @@ class Backend:
         """The exponential of an array that may be overwritten."""
         return self.xp.exp(scratch)
 
-    def manhattan(self, a: Array, b: Array) -> Array:
-        """The L1 distance between each row of `a` and each row of `b`."""
-        xp = self.xp
+    def pairwise(self, a: Array, b: Array, term: Callable[[Array], Array]) -> Array:
+        """For each row of `a` and each row of `b`, the sum of `term` over their differences."""
         rows = self.block_rows(4 * math.prod(b.shape))
-        return self.map_blocks(lambda part: xp.sum(abs(part[:, None, :] - b), axis=-1), [a], rows)
+        return self.map_blocks(
+            lambda part: self.xp.sum(term(part[:, None, :] - b), axis=-1), [a], rows
+        )
+
+    def manhattan(self, a: Array, b: Array) -> Array:
+        return self.pairwise(a, b, abs)
 
     # Factorisations
 
     def factorise(self, name: str, a: Array, **options: Any) -> Any:
         """Call the function `name` of the standard's linear algebra extension."""
         return getattr(self.xp.linalg, name)(a, **options)
+
+    def is_definite(self, a: Array) -> bool:
+        """Whether a symmetric matrix is known to be positive definite. This waits for the device."""
+        return bool(self.holds(self.factorise("eigvalsh", a) > 0))
 
     def triangle(self, a: Array) -> Array:
         """The R of a QR factorisation, accurate however many rows there are."""

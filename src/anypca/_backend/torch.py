@@ -158,6 +158,9 @@ class TorchBackend(Backend):
             return tuple(part.to(self.device) for part in result)
         return result.to(self.device)
 
+    def is_definite(self, a: Array) -> bool:
+        return bool(self.holds(self.factorise("cholesky_ex", a)[1] == 0))
+
     def _triangle(self, a: Array) -> Array:
         return self.factorise("qr", a, mode="r")[1]
 

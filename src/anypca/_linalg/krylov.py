@@ -6,11 +6,10 @@ The block is wider than the count wanted, so no copy of a repeated eigenvalue is
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 
-from anypca._backend import Array, Backend, DType, Tree, backend_of, step
+from anypca._backend import Array, Backend, DType, Tree, backend_of, map_arrays, static, step
 from anypca._contract import Tolerance
 from anypca._linalg.basics import diagonal, nonzero, root, squared_norms, unit_rows
 from anypca._linalg.dense import eigh, extend_basis, graded_eigh, householder_qr, project_out
@@ -40,11 +39,19 @@ def _orthonormal(random: Array) -> Array:
     return _whiten_rows(random, 0.0) if 4 * width <= size else householder_qr(random)
 
 
-@dataclass(frozen=True)
-class Target:
-    count: int
+class Target(Tree):
+    count: int = static()
     tolerance: Tolerance
-    graded: bool = False  # Whether eigenvalues below ε·λ₁ matter. Needs a semidefinite operator.
+    graded: bool = static()  # Whether eigenvalues below ε·λ₁ matter. Needs a semidefinite operator.
+
+
+class Space(Tree):
+    basis: Array  # Rows that are orthonormal, or zero.
+    images: Array  # Their products with the operator.
+
+    @property
+    def ops(self) -> Backend:
+        return backend_of(self.basis)
 
 
 class Ritz(Tree):
@@ -74,16 +81,18 @@ def leading_eigenpairs(
     `product(v)` is v·A, for an A of norm near 1. The search is given up, unconverged, once it
     looks like needing more than `patience` further passes.
     """
-    ops = backend_of(start)
-    images = product(start)
-    if ops.is_traced(images):
-        return _iterate_traced(product, start, images, target, patience)
+    ops, (width, size) = backend_of(start), start.shape[-2:]
+    most_blocks = max(4, min(512 // width, 6 if ops.compiles else 12))
+    most_blocks = min(most_blocks, math.ceil(size / width))
+    # Where each new shape costs a compilation, the basis starts as zeros at its full size.
+    spare = (most_blocks - 1) * width if ops.compiles else 0
+    space = _new_space(start, product(start), spare)
+    if ops.is_traced(space.images):
+        return _iterate_traced(product, space, width, target, patience)
 
-    width, size = start.shape[-2:]
-    most_rows = min(max(4 * width, min(512, 12 * width)), size)
-    basis, history = start, []
+    rows, history = width, []
     while True:
-        ritz = _rayleigh_ritz(basis, images, width, target)
+        ritz = _rayleigh_ritz(space, width, target)
         # The one value read of a pass. A stack goes on until its worst problem is done.
         remaining, rounding = ops.to_numpy(ritz.errors).reshape(-1, 2, target.count).max(axis=0)
         pending = remaining > np.maximum(rounding, 1)
@@ -92,12 +101,13 @@ def leading_eigenpairs(
         is_random = len(history) == 1 and width < size
         if (history[-1] <= 1 and not is_random) or _is_hopeless(history, patience):
             return ritz
-        if not is_random and (basis.shape[-2] >= most_rows or not pending.any()):
-            basis = _polish(ritz.vectors)
-            images = product(basis)
+        if not is_random and (rows >= most_blocks * width or not pending.any()):
+            best = _polish(ritz.vectors)
+            space, rows = _new_space(best, product(best), spare), width
         else:
             settled = 0 if ops.compiles else int(np.argmax(pending)) // 8 * 8
-            basis, images = _expand(product, basis, images, ritz.residuals, settled)
+            fresh = _new_directions(ritz.residuals, space.basis, settled)
+            space, rows = _grow(space, fresh, product(fresh)), rows + width - settled
 
 
 def _is_hopeless(history: list[float], patience: float) -> bool:
@@ -111,39 +121,48 @@ def _is_hopeless(history: list[float], patience: float) -> bool:
 
 
 def _iterate_traced(
-    product: Callable[[Array], Array], start: Array, images: Array, target: Target, patience: float
+    product: Callable[[Array], Array], space: Space, width: int, target: Target, patience: float
 ) -> Ritz:
-    """The same iteration in whole cycles, since a traced loop cannot change its shapes."""
-    width, depth = start.shape[-2], 3
+    """The same iteration with its choices made by masks, since values cannot be read."""
+    ops, most_rows = space.ops, space.basis.shape[-2]
+    xp = ops.xp
 
-    def cycle(state: tuple[Ritz, Array]) -> tuple[Ritz, Array]:
-        ritz, passes = state
-        basis = _polish(ritz.vectors)
-        images = product(basis)
-        for _ in range(depth):
-            residuals = project_out(images[..., -width:, :], basis)
-            basis, images = _expand(product, basis, images, residuals, 0)
-        return _rayleigh_ritz(basis, images, width, target), passes + depth + 1
+    def advance(state: tuple[Space, Ritz, Array, Array]) -> tuple[Space, Ritz, Array, Array]:
+        space, ritz, rows, passes = state
+        pending = xp.any(ritz.errors[..., 0, :] > xp.maximum(ritz.errors[..., 1, :], 1))
+        grows = (rows < most_rows) & (pending | (passes == 1))
+        fresh = xp.where(
+            grows, _new_directions(ritz.residuals, space.basis, 0), _polish(ritz.vectors)
+        )
+        space = _grow(map_arrays(lambda a: grows * a, space), fresh, product(fresh))
+        return space, _rayleigh_ritz(space, width, target), grows * rows + width, passes + 1
 
-    def finished(state: tuple[Ritz, Array]) -> Array:
-        ritz, passes = state
-        return (ritz.converged & (passes > 0)) | (passes >= min(2 * patience + 2, MOST_PASSES))
+    def finished(state: tuple[Space, Ritz, Array, Array]) -> Array:
+        _, ritz, _, passes = state
+        return (ritz.converged & (passes > 1)) | (passes >= min(2 * patience + 2, MOST_PASSES))
 
-    first = _rayleigh_ritz(start, images, width, target)
-    return backend_of(start).repeat(cycle, (first, 0), finished)[0]
-
-
-def _expand(
-    product: Callable[[Array], Array], basis: Array, images: Array, residuals: Array, settled: int
-) -> tuple[Array, Array]:
-    fresh = _new_directions(residuals, basis, settled)
-    return _append(basis, fresh, images, product(fresh))
+    return ops.repeat(advance, (space, _rayleigh_ritz(space, width, target), width, 1), finished)[1]
 
 
 @step
-def _append(basis: Array, fresh: Array, images: Array, fresh_images: Array) -> tuple[Array, Array]:
-    xp = backend_of(basis).xp
-    return xp.concat([basis, fresh], axis=-2), xp.concat([images, fresh_images], axis=-2)
+def _new_space(rows: Array, images: Array, spare: int) -> Space:
+    ops = backend_of(rows)
+    if not spare:
+        return Space(basis=rows, images=images)
+    zeros = ops.xp.zeros((*rows.shape[:-2], spare, rows.shape[-1]), dtype=rows.dtype)
+    return Space(
+        basis=ops.xp.concat([zeros, rows], axis=-2), images=ops.xp.concat([zeros, images], axis=-2)
+    )
+
+
+@step
+def _grow(space: Space, rows: Array, images: Array) -> Space:
+    xp = space.ops.xp
+    used = rows.shape[-2] if space.ops.compiles else 0  # Zero rows that make room.
+    return Space(
+        basis=xp.concat([space.basis[..., used:, :], rows], axis=-2),
+        images=xp.concat([space.images[..., used:, :], images], axis=-2),
+    )
 
 
 @step
@@ -170,8 +189,8 @@ def _polish(rows: Array) -> Array:
 
 
 @step
-def _rayleigh_ritz(basis: Array, images: Array, width: int, target: Target) -> Ritz:
-    ops = backend_of(basis)
+def _rayleigh_ritz(space: Space, width: int, target: Target) -> Ritz:
+    ops, basis, images = space.ops, space.basis, space.images
     xp, dtype = ops.xp, basis.dtype
     values, mixing = _projected_eigenpairs(basis, images, target.graded, dtype)
     values, mixing = values[..., :width], mixing[..., :width, :]

@@ -74,7 +74,7 @@ class Mapping(Tree):
         shift = ops.matmul(remainder, matrix)
         return self._each_block(x, lambda block: ops.matmul(subtract(block, mean), matrix) - shift)
 
-    def _restore(self, z: Array, decode: Callable[[Array], Array]) -> Array:
+    def _restore(self, z: Array, decode: Callable[[Array], Array], width: int = 0) -> Array:
         """Decode rows to centred and scaled features, and those to the input's units."""
 
         def restore(block: Array) -> Array:
@@ -83,4 +83,4 @@ class Mapping(Tree):
             rows += self.mean[..., None, :]
             return rows
 
-        return self._each_block(z, restore, self.n_features)
+        return self._each_block(z, restore, max(width, self.n_features))

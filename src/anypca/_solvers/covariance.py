@@ -40,7 +40,7 @@ def _leading_pairs(scatter: Array, goal: Goal) -> tuple[Array, Array, int] | Non
         return None
     wide = ops.cast(scatter, ops.wide)
     # Squaring the tolerance makes the directions, and not only the variances, right to it.
-    tolerance = Tolerance(goal.tolerance.relative**2, rounding=64 * ops.epsilon(ops.wide))
+    tolerance = Tolerance(relative=goal.tolerance.relative**2, rounding=64 * ops.epsilon(ops.wide))
     ritz, count = randomized.search(
         lambda vectors: vectors @ wide, wide, goal, tolerance, patience=8, most=most
     )

@@ -49,7 +49,7 @@ def search(
     found = None
     while True:
         start = start_block(like, block_width(count, size), goal.seed, found)
-        target = Target(count, tolerance, graded=tolerance.floor > 0)
+        target = Target(count=count, tolerance=tolerance, graded=tolerance.floor > 0)
         ritz = leading_eigenpairs(product, start, target, patience)
         if goal.fraction is None:
             return ritz, count

@@ -1,0 +1,1 @@
+"""Kernel PCA: the kernel functions, and its exact and approximate solvers."""

@@ -1,0 +1,170 @@
+"""The leading eigenpairs of the centred kernel matrix HKH, where H = I - 11ᵀ/n."""
+
+import math
+
+from anypca._backend import Array, Backend, Tree, step
+from anypca._contract import MATRIX_LIMIT, Tolerance
+from anypca._kernel.expansion import ROUNDINGS, Expansion, roots_and_gains
+from anypca._kernel.functions import Kernel
+from anypca._linalg.basics import diagonal, length, nonzero
+from anypca._linalg.dense import eigh
+from anypca._linalg.derivative import perturbation
+from anypca._linalg.krylov import MOST_PASSES
+from anypca._solvers import randomized
+from anypca._solvers.problem import Goal
+
+STORED_BYTES = 512 * 2**20  # A larger kernel matrix is computed again for each product.
+MOST_ROWS = 250_000
+_MOST_BASIS = 2**25  # Components times rows: the Krylov basis is some ten times this.
+
+
+class Operator(Tree):
+    """HKH / unit, where the unit is its trace unless rounding or negative eigenvalues hide that."""
+
+    kernel: Kernel
+    x: Array
+    stored: Array | None  # K
+    means: Array  # Of the columns of K, as a row.
+    trace: Array
+    unit: Array
+    asymmetry: Array
+
+    @property
+    def ops(self) -> Backend:
+        return self.kernel.ops
+
+    @step
+    def product(self, vectors: Array) -> Array:
+        images = _times_kernel(self.kernel, self.x, self.stored, self.centre(vectors))
+        return self.centre(images) / self.unit
+
+    @step
+    def dense(self) -> Array:
+        matrix = self.stored
+        if matrix is None:
+            matrix = self.kernel.each_block(self.x, self.x, lambda block: block)
+        return self.centre(matrix - self.means) / self.unit
+
+    def centre(self, rows: Array) -> Array:
+        return rows - self.ops.column_sums(rows.mT).mT / rows.shape[-1]
+
+    def tolerance(self, relative: float) -> Tolerance:
+        ops, n = self.ops, self.x.shape[0]
+        removed = ops.stop_gradient(math.sqrt(n) * length(self.means)[0, 0] / self.unit)
+        rounding = ROUNDINGS * ops.epsilon(self.x.dtype)
+        return Tolerance(relative=relative, rounding=rounding, removed=removed)
+
+
+def check_size(n: int, count: int) -> None:
+    if n > MOST_ROWS:
+        raise MemoryError(
+            f"exact kernel PCA works through a {n:,} × {n:,} matrix, and the limit is "
+            f"{MOST_ROWS:,} rows; pass landmarks=1000, say, for an approximation"
+        )
+    if n > MATRIX_LIMIT and count * n > _MOST_BASIS:
+        raise MemoryError(
+            f"exact kernel PCA of {n:,} rows can find at most {_MOST_BASIS // n:,} components, "
+            f"not {count:,}; ask for fewer, or pass landmarks for an approximation"
+        )
+
+
+def operator_of(kernel: Kernel, x: Array) -> Operator:
+    stored = None
+    if kernel.function == "precomputed":
+        stored = x
+    elif x.shape[0] ** 2 * kernel.ops.itemsize(x.dtype) <= STORED_BYTES:
+        stored = _whole_matrix(kernel, x)
+    return Operator(kernel=kernel, x=x, stored=stored, **_statistics(kernel, x, stored))
+
+
+def solve(operator: Operator, goal: Goal) -> tuple[Expansion, str, Array]:
+    """The expansion, the name of the method, and whether it converged."""
+    ops, n = operator.ops, operator.x.shape[0]
+    can_loop = ops.loops_when_traced or not ops.is_traced(operator.means)
+    most = n // 12 if n <= MATRIX_LIMIT else _MOST_BASIS // n
+    if can_loop and n > 400 and (goal.fraction or goal.count <= most):
+        # Products with a stored matrix are cheap, so its directions are found to `tol` as well.
+        relative = goal.tolerance.relative ** (1 if operator.stored is None else 2)
+        tolerance = operator.tolerance(relative)
+        ritz, count = randomized.search(
+            operator.product, operator.means, goal, tolerance, MOST_PASSES, most
+        )
+        if count:
+            pairs = (ritz.values, ritz.vectors, ritz.residuals)
+            return _expansion(operator, *pairs, count), "randomized", ritz.converged
+    check_size(n, n)
+    values, vectors = _all_pairs(operator)
+    count = goal.count_for(values) or goal.count
+    return _expansion(operator, values, vectors, None, count), "gram", None
+
+
+def solve_with_gradient(operator: Operator, goal: Goal) -> tuple[Expansion, str, Array]:
+    """Solve with gradients stopped, then add their first-order effect."""
+    ops, n = operator.ops, operator.x.shape[0]
+    check_size(n, n)
+    values, vectors = _all_pairs(operator)
+    count = goal.count_for(values) or goal.count
+    images = operator.product(vectors[:count, :])
+    tolerance = operator.tolerance(goal.tolerance.relative)
+    growth, turn, _ = perturbation(images, values, vectors, tolerance)
+    values, vectors = values[:count] + growth, vectors[:count, :] + turn
+    return _expansion(operator, values, vectors, None, count), "gram", None
+
+
+@step
+def _whole_matrix(kernel: Kernel, x: Array) -> Array:
+    return kernel.each_block(x, x, lambda block: block)
+
+
+@step
+def _statistics(kernel: Kernel, x: Array, stored: Array | None) -> dict[str, Array]:
+    ops, n = kernel.ops, x.shape[0]
+    xp = ops.xp
+    if stored is None:
+        means = kernel.each_block(x, x, lambda block: xp.mean(block, axis=1, keepdims=True)).mT
+        own, asymmetry = kernel.diagonal(x).mT, xp.zeros_like(means[0, 0])
+    else:
+        means = xp.mean(stored, axis=1)[None, :]
+        own, first_row, first_column = diagonal(stored), stored[:8, :], stored[:, :8].mT
+        asymmetry = xp.max(abs(first_row - first_column)) / nonzero(xp.max(abs(first_row)))
+    trace = xp.sum(own - means)
+    noise = n * ops.epsilon(x.dtype) * xp.max(abs(own) + abs(means))
+    unit = ops.stop_gradient(nonzero(xp.maximum(abs(trace), noise)))
+    return {"means": means, "trace": trace, "unit": unit, "asymmetry": asymmetry}
+
+
+def _times_kernel(kernel: Kernel, x: Array, stored: Array | None, vectors: Array) -> Array:
+    ops = kernel.ops
+    if stored is None:
+        return kernel.each_block(x, x, lambda block: ops.matmul(block, vectors.mT)).mT
+    rows = kernel.block_rows(x.shape[0])
+    return ops.map_blocks(lambda block: ops.matmul(block, vectors.mT), [stored], rows).mT
+
+
+@step
+def _all_pairs(operator: Operator) -> tuple[Array, Array]:
+    ops, dtype = operator.ops, operator.x.dtype
+    values, vectors = eigh(ops.stop_gradient(operator.dense()))
+    return ops.cast(values, dtype), ops.cast(vectors, dtype)
+
+
+@step
+def _expansion(
+    operator: Operator, values: Array, vectors: Array, residuals: Array | None, count: int
+) -> Expansion:
+    ops, n = operator.ops, operator.x.shape[0]
+    values, vectors = values[:count], operator.centre(vectors[:count, :])
+    roots, gains = roots_and_gains(values, operator.tolerance(0.0))
+    # With the residual this is the product with the matrix, just as `transform` computes it.
+    images = values[:, None] * vectors + (0 if residuals is None else operator.centre(residuals[:count, :]))
+    size = ops.xp.sqrt(operator.unit)
+    coefficients = gains[:, None] / size * vectors
+    return Expansion(
+        roots=size * roots,
+        coefficients=coefficients,
+        shift=ops.inner(operator.means.mT, coefficients.mT),
+        centre=ops.xp.ones_like(operator.means) / n,
+        scores=(size * gains[:, None] * images).mT,
+        trace=operator.trace,
+        left_out=ops.xp.zeros_like(operator.trace),
+    )
