@@ -3,6 +3,8 @@
 from anypca._contract import AccuracyWarning
 from anypca._fitting.fit import fit, fit_transform, whiten
 from anypca._fitting.kernel import fit_kernel
+from anypca._fitting.moments import Moments, moments
+from anypca._fitting.stream import fit_stream
 from anypca._model.kernel import KernelModel
 from anypca._model.model import Model
 from anypca._model.whitening import Whitening
@@ -11,9 +13,12 @@ __all__ = [
     "AccuracyWarning",
     "KernelModel",
     "Model",
+    "Moments",
     "Whitening",
     "fit",
     "fit_kernel",
+    "fit_stream",
     "fit_transform",
+    "moments",
     "whiten",
 ]

@@ -61,6 +61,8 @@ def fit(
     check_row_count(n, data.array.shape)
     if stack:
         request.check_fixed_count("for a stack")
+        if data.is_lazy:
+            raise TypeError("stacked=True is not supported for a Dask array; fit each problem")
 
     with ops.session():
         read = read_weights(weights, tuple(x.shape[:-1]), stack, ops, dtype)
@@ -73,7 +75,7 @@ def fit(
         if data.is_lazy:
             from anypca._fitting.dask import fit_dask
 
-            return fit_dask(x, stack, read, center, standardize, plan)
+            return fit_dask(x, read.values, dtype, center, standardize, plan)
         rows = x if stack or x.ndim == 2 else as_rows(x)
         refuse = functools.partial(refuse_non_finite, rows, read.values, data.names)
         if data.is_sparse:

@@ -9,6 +9,7 @@ from anypca._model.model import Model
 from anypca._solvers import choice
 from anypca._solvers.problem import Goal, Solution
 from anypca._view.base import Centring, Columns, Samples, centring_for
+from anypca._view.digest import Digest
 
 
 def fit_samples(
@@ -29,7 +30,9 @@ def checked_survey(samples: Samples, exact: bool, refuse: Callable[[], None]) ->
     return columns
 
 
-def solve(samples: Samples, centring: Centring, plan: Plan, goal: Goal) -> tuple[Solution, str]:
+def solve(
+    samples: Samples | Digest, centring: Centring, plan: Plan, goal: Goal
+) -> tuple[Solution, str]:
     is_traced = centring.ops.is_traced(centring.size)
     if is_traced:
         plan.request.check_fixed_count("under tracing")

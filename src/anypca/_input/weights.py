@@ -17,6 +17,7 @@ class Weights:
     values: Array | None  # (..., n, 1)
     count: Array  # Their sum: a float, or (..., 1, 1) if stacked, traced or differentiated.
     least: float  # The smallest sum in a stack, or NaN under tracing.
+    used: int  # The rows of nonzero weight.
     samples: int  # How many samples they stand for.
 
 
@@ -26,7 +27,7 @@ def read_weights(
     """Weights for data whose shape, without the feature axis, is `shape`."""
     n = math.prod(shape[len(stack) :])
     if weights is None:
-        return Weights(None, float(n), n, n)
+        return Weights(None, float(n), n, n, n)
     data = Data(weights, name="weights")
     if tuple(data.array.shape) != shape:
         raise ValueError(
@@ -35,20 +36,22 @@ def read_weights(
         )
     values = ops.xp.reshape(_adopt(data, ops, ops.wide), (*stack, n, 1))
     if n == 0:
-        return Weights(None, 0.0, 0, 0)
+        return Weights(None, 0.0, 0, 0, 0)
     values, counts, facts = _facts(values, dtype)
     if ops.is_traced(facts):
-        return Weights(values, counts, math.nan, n)
+        return Weights(values, counts, math.nan, n, n)
     smallest, least, most, used = ops.to_numpy(facts).tolist()
     if not math.isfinite(smallest + most):
         raise ValueError("weights contain NaN or infinity; they must be finite counts")
     if smallest < 0:
         raise ValueError(f"weights must not be negative, but one is {smallest:g}")
     if stack:
-        return Weights(values, counts, least, n)
+        return Weights(values, counts, least, n, n)
     # Counts stand for as many rows as their sum, and proportions for the rows that have one.
     samples = max(int(used), int(least))
-    return Weights(values, counts if ops.may_differentiate(values) else least, least, samples)
+    return Weights(
+        values, counts if ops.may_differentiate(values) else least, least, int(used), samples
+    )
 
 
 @step

@@ -156,7 +156,9 @@ def _expansion(
     values, vectors = values[:count], operator.centre(vectors[:count, :])
     roots, gains = roots_and_gains(values, operator.tolerance(0.0))
     # With the residual this is the product with the matrix, just as `transform` computes it.
-    images = values[:, None] * vectors + (0 if residuals is None else operator.centre(residuals[:count, :]))
+    images = values[:, None] * vectors + (
+        0 if residuals is None else operator.centre(residuals[:count, :])
+    )
     size = ops.xp.sqrt(operator.unit)
     coefficients = gains[:, None] / size * vectors
     return Expansion(

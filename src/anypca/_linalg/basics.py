@@ -34,6 +34,13 @@ def two_floats(large: Array, small: Array) -> tuple[Array, Array]:
     return rounded, small - (rounded - large)
 
 
+def split_at_float32(a: Array) -> tuple[Array, Array]:
+    """The part of `a` that float32 can hold, and the rest, both in the dtype of `a`."""
+    ops = backend_of(a)
+    rounded = ops.cast(ops.cast(a, ops.xp.float32), a.dtype)
+    return rounded, a - rounded
+
+
 def diagonal(matrix: Array) -> Array:
     return backend_of(matrix).xp.linalg.diagonal(matrix)
 

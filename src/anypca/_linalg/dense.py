@@ -35,6 +35,13 @@ def graded_eigh(matrix: Array) -> tuple[Array, Array]:
     return roots**2, vectors
 
 
+def rounding_in(scatter: Array, squares: Array) -> Array:
+    """A diagonal that bounds the rounding in XᵀX, whose own diagonal is `squares` summed apart."""
+    epsilon = backend_of(scatter).epsilon(scatter.dtype)
+    # The second term catches rounding that is biased, as it is for two-valued columns.
+    return (8 + scatter.shape[-1] ** 0.5) * epsilon * squares + 2 * abs(diagonal(scatter) - squares)
+
+
 def project_out(rows: Array, basis: Array) -> Array:
     """What is left of `rows` outside the span of an orthonormal basis."""
     ops = backend_of(rows)

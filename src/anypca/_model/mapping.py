@@ -7,6 +7,7 @@ from anypca._backend import Array, Backend, DType, Tree, backend_of, map_arrays,
 from anypca._backend.sparse import Csr
 from anypca._input.data import Data
 from anypca._input.frames import Names
+from anypca._linalg.basics import split_at_float32
 from anypca._view.sparse import SparseSamples
 from anypca._view.survey import row_bytes, subtract
 
@@ -37,10 +38,8 @@ class Mapping(Tree):
             return self
         with source.session():
             if ops.itemsize(dtype) < source.itemsize(self.mean.dtype):
-                mean = source.cast(source.cast(self.mean, source.xp.float32), self.mean.dtype)
-                model = self._replace(
-                    mean=mean, mean_remainder=self.mean - mean + self.mean_remainder
-                )
+                mean, lost = split_at_float32(self.mean)
+                model = self._replace(mean=mean, mean_remainder=lost + self.mean_remainder)
             return map_arrays(lambda a: ops.adopt(a, source, dtype), model)
 
     # For the row functions of subclasses

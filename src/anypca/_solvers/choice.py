@@ -4,11 +4,14 @@ import functools
 import math
 from collections.abc import Callable
 
+from anypca._backend import Backend
 from anypca._contract import MATRIX_LIMIT
 from anypca._linalg.krylov import block_width
 from anypca._solvers import covariance, gram, randomized, svd
 from anypca._solvers.problem import Goal, Solution, check_matrix_size
 from anypca._view.base import View
+
+Shape = tuple[int, ...]
 
 _USUAL_PASSES = 5
 _TINY = 2**16  # Below this n·d², the number of calls matters more than the arithmetic.
@@ -26,14 +29,12 @@ def solve(view: View, goal: Goal, solver: str, is_traced: bool) -> tuple[Solutio
     if min(n, d) > MATRIX_LIMIT:
         solver = "randomized" if can_loop else direct
         return _named(solver, view, goal), solver
-    patience = _passes_worth_direct(
-        view, goal.count if goal.fraction is None else randomized.FIRST_GUESS
-    )
-    # A fraction takes several searches, each with a wider block.
-    if not can_loop or patience < _USUAL_PASSES * (1 if goal.fraction is None else 4):
+    job = (view.shape, view.ops, view.density)
+    if not can_loop or not would_iterate(*job, goal):
         return _named(direct, view, goal), direct
 
-    most = goal.count if goal.fraction is None else _most_worth_iterating(view)
+    patience = _passes_worth_direct(*job, randomized.first_count(goal))
+    most = goal.count if goal.fraction is None else _most_worth_iterating(*job)
     iterate = functools.partial(randomized.solve, patience=patience, most=most)
     attempt = _on_short_side(iterate, view, goal)
     if is_traced:
@@ -42,6 +43,12 @@ def solve(view: View, goal: Goal, solver: str, is_traced: bool) -> tuple[Solutio
     if view.ops.holds(attempt.accurate):
         return attempt, "randomized"
     return _named(direct, view, goal), direct
+
+
+def would_iterate(shape: Shape, ops: Backend, density: float, goal: Goal) -> bool:
+    passes = _passes_worth_direct(shape, ops, density, randomized.first_count(goal))
+    # A fraction takes several searches, each with a wider block.
+    return passes >= _USUAL_PASSES * (1 if goal.fraction is None else 4)
 
 
 def check_size(solver: str, n: int, d: int, count: int) -> None:
@@ -67,29 +74,29 @@ def _on_short_side(solver: Callable[[View, Goal], Solution], view: View, goal: G
     return gram.on_transpose(solver, view, goal) if d > 1.5 * n else solver(view, goal)
 
 
-def _most_worth_iterating(view: View) -> int:
+def _most_worth_iterating(shape: Shape, ops: Backend, density: float) -> int:
     count = randomized.FIRST_GUESS
-    while _passes_worth_direct(view, 2 * count) >= _USUAL_PASSES:
+    while _passes_worth_direct(shape, ops, density, 2 * count) >= _USUAL_PASSES:
         count *= 2
     return count
 
 
-def _passes_worth_direct(view: View, count: int) -> float:
+def _passes_worth_direct(shape: Shape, ops: Backend, density: float, count: int) -> float:
     """How many Krylov passes cost as much as the direct route. The unit is a product's flop."""
-    *stack, n, d = view.shape
+    *stack, n, d = shape
     long, short, problems = max(n, d), min(n, d), math.prod(stack)
     width = block_width(count, short)
-    on_gpu = view.ops.on_gpu
+    on_gpu = ops.on_gpu
 
     # Reading and centring an entry costs as much as 80 flops. A GPU has no symmetric product.
-    one_pass = long * short * view.density * (4 * width + 80) + 60 * short * width**2
+    one_pass = long * short * density * (4 * width + 80) + 60 * short * width**2
     one_pass = problems * (one_pass + _eigh_cost(3 * width, on_gpu) + 2 * _eigh_cost(width, on_gpu))
     one_pass += 2e10 if on_gpu else 1.5e8  # The calls themselves.
 
     solve = _eigh_cost(short, on_gpu)
     if not on_gpu and not stack and count <= covariance.most_leading(short):
         solve = min(solve, 8 * (12 * short**2 * width + _eigh_cost(3 * width, on_gpu)))
-    product = long * short * min(view.density, view.density**2) * ((1 + on_gpu) * short + 80)
+    product = long * short * min(density, density**2) * ((1 + on_gpu) * short + 80)
     return problems * (product + solve) / one_pass
 
 

@@ -1,11 +1,9 @@
 """The eigenvectors of XᵀX: one symmetric product, judged, and refined if it falls short."""
 
-import math
-
 from anypca._backend import Array, backend_of, step
 from anypca._contract import Tolerance
 from anypca._linalg.basics import diagonal, nonzero
-from anypca._linalg.dense import eigh, graded_eigh
+from anypca._linalg.dense import eigh, graded_eigh, rounding_in
 from anypca._solvers import randomized
 from anypca._solvers.problem import Goal, Solution, exact_solution, leading_part
 from anypca._view.base import View
@@ -60,10 +58,7 @@ def _judge(
     xp, dtype = ops.xp, scatter.dtype
     solution = leading_part(values, vectors, count, dtype)
     kept, is_whole = solution.vectors, values.shape[-1] == size
-    # The second term catches rounding that is biased, as it is for two-valued columns.
-    doubt = (8 + math.sqrt(size)) * ops.epsilon(dtype) * squares + 2 * abs(
-        diagonal(scatter) - squares
-    )
+    doubt = rounding_in(scatter, squares)
     errors = xp.sum(kept**2 * doubt[..., None, :], axis=-1)
     if dtype == ops.wide:
         errors = errors + _eigh_errors(scatter, values, vectors, count, is_whole)

@@ -32,6 +32,10 @@ def solve(
     return solution._replace(vectors=orthonormalise(solution.vectors))
 
 
+def first_count(goal: Goal) -> int:
+    return goal.count if goal.fraction is None else min(FIRST_GUESS, goal.count)
+
+
 def search(
     product: Callable[[Array], Array],
     like: Array,
@@ -45,8 +49,7 @@ def search(
     For a fraction the block grows until that is reached. The count is None if it would pass `most`.
     """
     ops, size = backend_of(like), like.shape[-1]
-    count = goal.count if goal.fraction is None else min(FIRST_GUESS, goal.count)
-    found = None
+    count, found = first_count(goal), None
     while True:
         start = start_block(like, block_width(count, size), goal.seed, found)
         target = Target(count=count, tolerance=tolerance, graded=tolerance.floor > 0)

@@ -2,8 +2,8 @@
 
 from typing import Protocol, Self
 
-from anypca._backend import Array, Backend, DType, Tree, backend_of, static, step
-from anypca._linalg.basics import hypot, length, nonzero, two_floats
+from anypca._backend import Array, Backend, DType, Tree, backend_of, map_arrays, static, step
+from anypca._linalg.basics import hypot, length, nonzero, split_at_float32, two_floats
 
 
 class Columns(Tree):
@@ -26,10 +26,32 @@ class Columns(Tree):
             offset = offset + self.remainder
         return offset if remainder is None else offset - remainder
 
+    def widened(self) -> "Columns":
+        """In the device's widest precision, in which sums of many lose little."""
+        return _widened(self)._replace(count=self.count)
+
+    def narrowed(self, dtype: DType) -> Self:
+        """Widened statistics, back in `dtype`."""
+        if dtype == self.mean.dtype:
+            return self
+        mean, lost = split_at_float32(self.mean)
+        columns = self._replace(mean=mean, remainder=lost + self.remainder)
+        return map_arrays(lambda a: self.ops.cast(a, dtype), columns)
+
     def __add__(self, other: "Columns") -> "Columns":
         larger, smaller = (self, other) if self.count >= other.count else (other, self)
         count = self.count + other.count
         return _pool(larger, smaller, smaller.count / count)._replace(count=count)
+
+
+@step
+def _widened(columns: Columns) -> Columns:
+    ops = columns.ops
+    wide = map_arrays(lambda a: ops.cast(a, ops.wide), columns)
+    mean, remainder = two_floats(
+        wide.mean, 0 * wide.mean if wide.remainder is None else wide.remainder
+    )
+    return Columns(count=None, mean=mean, remainder=remainder, spread=wide.spread)
 
 
 @step

@@ -47,8 +47,7 @@ def _centring_terms(centring: Centring, weights: Array | None) -> "DenseView":
 @step
 def _centred_copy(samples: DenseSamples, centring: Centring) -> "DenseView":
     view = _centring_terms(centring, samples.weights)._replace(x=samples.x)
-    x = view._block(*view._operands())
-    return view._replace(x=x, mean=None, remainder=None, divisor=None, roots=None)
+    return DenseView.of(view._block(*view._operands()), view.gain, view.squares)
 
 
 class DenseView(Tree):
@@ -63,6 +62,12 @@ class DenseView(Tree):
     squares: Array | None  # The diagonal of XᵀX, where the survey has found it.
 
     density = 1.0
+
+    @classmethod
+    def of(cls, x: Array, gain: Array, squares: Array | None = None) -> Self:
+        """The view of rows that are already centred."""
+        terms = dict.fromkeys(("mean", "remainder", "divisor", "roots"))
+        return cls(x=x, gain=gain, squares=squares, **terms)
 
     @property
     def ops(self) -> Backend:

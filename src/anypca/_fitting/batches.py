@@ -1,0 +1,169 @@
+"""The batches of a stream: read, checked, and joined while they are small."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Self
+
+from anypca._backend import Array, Backend, DType, backend_of, is_array, step
+from anypca._backend.sparse import Csr
+from anypca._input.data import Data
+from anypca._input.finite import refuse_non_finite
+from anypca._input.frames import Names, is_frame
+from anypca._input.weights import read_weights
+from anypca._view.base import Samples
+from anypca._view.dense import DenseSamples
+from anypca._view.sparse import SparseSamples
+
+# Small batches are joined up to this size, so that the d×d work per batch is seldom paid.
+GROUP_BYTES = 48 * 2**20
+
+
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    x: Array  # (n, d), dense or a `Csr`, with no gradient.
+    weights: Array | None
+    count: float
+    used: int  # Rows of nonzero weight.
+    dtype: DType  # That of the model.
+    feature_axis: int | None
+    names: Names | None
+    frame_library: str | None
+
+    @property
+    def ops(self) -> Backend:
+        return backend_of(self.x)
+
+    @property
+    def width(self) -> int:
+        return self.x.shape[1]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.x.shape) * self.ops.itemsize(self.dtype)
+
+    @property
+    def is_small(self) -> bool:
+        return not isinstance(self.x, Csr) and self.size <= GROUP_BYTES // 2
+
+    def samples(self) -> Samples:
+        if isinstance(self.x, Csr):
+            return SparseSamples(self.x, self.weights, self.count, self.dtype)
+        return DenseSamples(x=self.x, weights=self.weights, count=self.count, dtype=self.dtype)
+
+    def refuse_non_finite(self) -> None:
+        refuse_non_finite(self.x, self.weights, self.names)
+
+    def can_join(self, other: Self) -> bool:
+        kinds = [(b.ops, type(b.x), b.x.dtype, b.weights is None) for b in (self, other)]
+        return kinds[0] == kinds[1]
+
+    def checked(self) -> Self:
+        """A small batch is copied too: it will be kept, and a loader may reuse its memory."""
+        ops = self.ops
+        with ops.session():
+            if not self.is_small:
+                self.refuse_non_finite()
+                return self
+            x, is_finite = _copy_and_check(self.x)
+            if not ops.holds(is_finite):
+                self.refuse_non_finite()
+            weights = None if self.weights is None else ops.copy(self.weights)
+            return dataclasses.replace(self, x=x, weights=weights)
+
+
+@step
+def _copy_and_check(x: Array) -> tuple[Array, Array]:
+    ops = backend_of(x)
+    copy = ops.copy(x)
+    return copy, ops.xp.all(ops.xp.isfinite(ops.cast(copy, ops.precision(x.dtype))))
+
+
+def read_batch(x: Any, weights: Any, feature_axis: int | None, names: Names | None = None) -> Batch:
+    data = Data(x, names)
+    if data.is_lazy:
+        raise TypeError("a batch must be in memory; pass a Dask array to fit instead")
+    rows, ops = data.samples(feature_axis), data.ops
+    shape = tuple(rows.shape[:-1])
+    with ops.session():
+        read = read_weights(weights, shape, (), ops, data.precision)
+        if not data.is_sparse:
+            rows = ops.xp.reshape(ops.stop_gradient(rows), (math.prod(shape), rows.shape[-1]))
+        values = None if read.values is None else ops.stop_gradient(read.values)
+    library = data.frame.library if data.frame else None
+    return Batch(
+        rows,
+        values,
+        float(read.least),
+        read.used,
+        data.precision,
+        feature_axis,
+        data.names,
+        library,
+    )
+
+
+class Stream:
+    """The user's batches, read and checked. Empty ones are left out."""
+
+    def __init__(
+        self,
+        items: Iterable[Any],
+        weights: Callable[[Any], Any] | None = None,
+        feature_axis: int | None = None,
+        progress: bool | None = None,
+    ) -> None:
+        if is_frame(items) or (is_array(items) and items.ndim <= 2):  # type: ignore[attr-defined]
+            raise TypeError("batches must be an iterable of arrays; pass a single array to fit")
+        if weights is not None and not callable(weights):
+            raise TypeError("weights must be a function from a batch to the weights of its rows")
+        self.items, self.weights = items, weights
+        self.feature_axis, self.progress = feature_axis, progress
+
+    def __iter__(self) -> Iterator[Batch]:
+        from tqdm import tqdm
+
+        is_auto = self.progress is None
+        disable = None if is_auto else not self.progress
+        names, width = None, None
+        with tqdm(
+            self.items, "anypca", unit="batch", disable=disable, delay=2 * is_auto, leave=False
+        ) as bar:
+            for index, item in enumerate(bar):
+                try:
+                    weights = None if self.weights is None else self.weights(item)
+                    batch = read_batch(_first_item(item), weights, self.feature_axis, names)
+                    if width not in (None, batch.width):
+                        raise ValueError(
+                            f"it has {batch.width} features, but those before it have {width}"
+                        )
+                    names, width = names or batch.names, batch.width
+                    batch = batch.checked()
+                except (TypeError, ValueError) as error:
+                    kind = TypeError if isinstance(error, TypeError) else ValueError
+                    raise kind(f"batch {index}: {error}") from error
+                if batch.count:
+                    yield batch
+
+
+def _first_item(item: Any) -> Any:
+    """The data of a loader's item: the array itself, or the first of a tuple or list."""
+    is_record = isinstance(item, tuple | list) and item and hasattr(item[0], "shape")
+    return item[0] if is_record and len(item[0].shape) >= 2 else item
+
+
+def join(batches: Sequence[Batch]) -> Batch:
+    first = batches[0]
+    if len(batches) == 1:
+        return first
+    xp = first.ops.xp
+    with first.ops.session():
+        return dataclasses.replace(
+            first,
+            x=xp.concat([batch.x for batch in batches]),
+            weights=None
+            if first.weights is None
+            else xp.concat([batch.weights for batch in batches]),
+            count=sum(batch.count for batch in batches),
+            used=sum(batch.used for batch in batches),
+        )
