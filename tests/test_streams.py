@@ -110,7 +110,7 @@ def test_a_loader_may_reuse_its_buffer():
 
 @pytest.mark.only("numpy", "torch", "cupy")
 def test_a_long_stream_is_reduced_in_groups(lib, monkeypatch):
-    monkeypatch.setattr("anypca._fitting.stream.GROUP_BYTES", 50_000)
+    monkeypatch.setattr("anypca._fitting.gatherer.GROUP_BYTES", 50_000)
     x, k = HARD["sorted_rows"](lib.dtype)
     assert_contract(lib, anypca.fit_stream(map(lib, np.split(x, 100)), k), x)
 

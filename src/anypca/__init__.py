@@ -1,5 +1,8 @@
 """Principal component analysis for the array you already hold, on the device where it lies."""
 
+import importlib
+from typing import Any
+
 from anypca._contract import AccuracyWarning
 from anypca._fitting.fit import fit, fit_transform, whiten
 from anypca._fitting.kernel import fit_kernel
@@ -8,6 +11,7 @@ from anypca._fitting.stream import fit_stream
 from anypca._model.kernel import KernelModel
 from anypca._model.model import Model
 from anypca._model.whitening import Whitening
+from anypca._saving import load, save
 
 __all__ = [
     "AccuracyWarning",
@@ -19,6 +23,15 @@ __all__ = [
     "fit_kernel",
     "fit_stream",
     "fit_transform",
+    "load",
     "moments",
+    "save",
     "whiten",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    # These import frameworks, so they load on first use.
+    if name in ("bench", "plot", "sklearn", "torch"):
+        return importlib.import_module(f"anypca.{name}")
+    raise AttributeError(f"module 'anypca' has no attribute {name!r}")

@@ -145,16 +145,30 @@ def _compiled(function: Callable[..., T]) -> Callable[..., T]:
             args, kwargs = jax.tree.unflatten(structure, leaves)
             return function(*args, **kwargs)
 
-        meshes = (jax.typeof(a).sharding.mesh for a in variables if a is not None)
-        mesh = next((m for m in meshes if AxisType.Explicit in m.axis_types), None)
-        if mesh is None:
-            return evaluate(variables)
-        # Explicit axes want every product annotated, so let the compiler place them instead.
-        with jax.sharding.use_abstract_mesh(mesh):
-            return jax.sharding.auto_axes(evaluate, out_sharding=PartitionSpec())(variables)
+        placed = [a for a in variables if a is not None and _has_explicit_axes(a)]
+        return _with_auto_axes(evaluate, variables, placed) if placed else evaluate(variables)
 
     call.__name__ = function.__name__
     return jax.jit(call, static_argnums=(1, 2))
+
+
+def _has_explicit_axes(a: Array) -> bool:
+    return AxisType.Explicit in jax.typeof(a).sharding.mesh.axis_types
+
+
+def _with_auto_axes(evaluate: Callable[[Any], T], variables: Any, placed: list[Array]) -> T:
+    """Explicit axes want every product annotated, so let the compiler place them instead."""
+    largest = jax.typeof(max(placed, key=lambda a: a.size))
+
+    def place(result: Any) -> PartitionSpec:
+        """A result with a row for each row of the data is split as the data is."""
+        is_per_row = result.ndim and result.shape[:1] == largest.shape[:1]
+        return PartitionSpec(*largest.sharding.spec[:1]) if is_per_row else PartitionSpec()
+
+    with jax.sharding.use_abstract_mesh(largest.sharding.mesh):
+        automatic = functools.partial(jax.sharding.auto_axes, evaluate)
+        shapes = jax.eval_shape(automatic(out_sharding=PartitionSpec()), variables)
+        return automatic(out_sharding=jax.tree.map(place, shapes))(variables)
 
 
 def _for_each_shard(loop: Callable[..., T], operands: Sequence[Array], axis: int) -> T:

@@ -97,7 +97,7 @@ class TorchBackend(Backend):
         return _is_plain(block)
 
     def matmul(self, a: Array, b: Array) -> Array:
-        if a.dtype == torch.float32 and self._lowers_precision():
+        if a.dtype == torch.float32 and self.lowers_precision():
             # The switch is process-wide and not ours to change, but it leaves float64 alone.
             return (a.double() @ b.double()).float()
         if self._suits_onednn(a, b):
@@ -106,7 +106,7 @@ class TorchBackend(Backend):
             return torch.conv2d(pixels.permute(0, 3, 1, 2), filters)[0, :, :, 0].mT
         return a @ b
 
-    def _lowers_precision(self) -> bool:
+    def lowers_precision(self) -> bool:
         library = torch.backends.cuda if self.device.type == "cuda" else torch.backends.mkldnn
         return self.factorises and library.matmul.fp32_precision in ("tf32", "bf16")
 

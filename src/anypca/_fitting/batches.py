@@ -1,8 +1,8 @@
-"""The batches of a stream: read, checked, and joined while they are small."""
+"""The batches of a stream: read and checked."""
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
 from anypca._backend import Array, Backend, DType, backend_of, is_array, step
@@ -14,9 +14,6 @@ from anypca._input.weights import read_weights
 from anypca._view.base import Samples
 from anypca._view.dense import DenseSamples
 from anypca._view.sparse import SparseSamples
-
-# Small batches are joined up to this size, so that the d×d work per batch is seldom paid.
-GROUP_BYTES = 48 * 2**20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,14 +35,6 @@ class Batch:
     def width(self) -> int:
         return self.x.shape[1]
 
-    @property
-    def size(self) -> int:
-        return math.prod(self.x.shape) * self.ops.itemsize(self.dtype)
-
-    @property
-    def is_small(self) -> bool:
-        return not isinstance(self.x, Csr) and self.size <= GROUP_BYTES // 2
-
     def samples(self) -> Samples:
         if isinstance(self.x, Csr):
             return SparseSamples(self.x, self.weights, self.count, self.dtype)
@@ -54,29 +43,23 @@ class Batch:
     def refuse_non_finite(self) -> None:
         refuse_non_finite(self.x, self.weights, self.names)
 
-    def can_join(self, other: Self) -> bool:
-        kinds = [(b.ops, type(b.x), b.x.dtype, b.weights is None) for b in (self, other)]
-        return kinds[0] == kinds[1]
-
     def checked(self) -> Self:
-        """A small batch is copied too: it will be kept, and a loader may reuse its memory."""
         ops = self.ops
         with ops.session():
-            if not self.is_small:
+            if isinstance(self.x, Csr) or not ops.holds(_is_finite(self.x)):
                 self.refuse_non_finite()
-                return self
-            x, is_finite = _copy_and_check(self.x)
-            if not ops.holds(is_finite):
-                self.refuse_non_finite()
-            weights = None if self.weights is None else ops.copy(self.weights)
-            return dataclasses.replace(self, x=x, weights=weights)
+        return self
 
 
 @step
-def _copy_and_check(x: Array) -> tuple[Array, Array]:
+def _is_finite(x: Array) -> Array:
     ops = backend_of(x)
-    copy = ops.copy(x)
-    return copy, ops.xp.all(ops.xp.isfinite(ops.cast(copy, ops.precision(x.dtype))))
+    xp = ops.xp
+
+    def check(block: Array) -> Array:
+        return xp.all(xp.isfinite(ops.cast(block, ops.precision(x.dtype))))
+
+    return ops.reduce_blocks(check, [x], ops.block_rows(x.shape[1], 4096), xp.logical_and)
 
 
 def read_batch(x: Any, weights: Any, feature_axis: int | None, names: Names | None = None) -> Batch:
@@ -150,20 +133,3 @@ def _first_item(item: Any) -> Any:
     """The data of a loader's item: the array itself, or the first of a tuple or list."""
     is_record = isinstance(item, tuple | list) and item and hasattr(item[0], "shape")
     return item[0] if is_record and len(item[0].shape) >= 2 else item
-
-
-def join(batches: Sequence[Batch]) -> Batch:
-    first = batches[0]
-    if len(batches) == 1:
-        return first
-    xp = first.ops.xp
-    with first.ops.session():
-        return dataclasses.replace(
-            first,
-            x=xp.concat([batch.x for batch in batches]),
-            weights=None
-            if first.weights is None
-            else xp.concat([batch.weights for batch in batches]),
-            count=sum(batch.count for batch in batches),
-            used=sum(batch.used for batch in batches),
-        )

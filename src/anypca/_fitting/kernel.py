@@ -5,6 +5,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from anypca._backend import Array, backend_of, is_array, map_arrays, step
 from anypca._contract import Tolerance
 from anypca._fitting.finish import leading_signs
@@ -57,9 +59,10 @@ def fit_kernel(
     n, d = math.prod(x.shape[:-1]), x.shape[-1]
     check_row_count(n, data.array.shape)
     check_count(n, ddof, is_weighted=False)
+    gamma = float(gamma) if isinstance(gamma, np.number) else gamma
     _check_kernel(kernel, gamma, degree, coef0)
     _check_job(data, request, kernel, landmarks, n)
-    limit = min(landmarks or n, n)
+    limit = int(min(landmarks or n, n))
     count = limit if request.fraction or n_components is None else request.count(n, "n")
     if landmarks is None:
         exact.check_size(n, 1 if request.fraction else count)
@@ -74,8 +77,8 @@ def fit_kernel(
         similarity = Kernel(
             function=kernel,
             origin=ops.stop_gradient(columns.mean),
-            unit=_unit(kernel, gamma, x, columns, float(ddof)),
-            degree=degree,
+            unit=_unit(kernel, gamma, x, columns, request.ddof),
+            degree=int(degree) if degree == int(degree) else float(degree),
             coef0=float(coef0),
         ).measured(x)
         if landmarks is None:
@@ -94,11 +97,11 @@ def fit_kernel(
             rows=rows,
             given_gamma=None if is_array(gamma) or kernel not in WITH_GAMMA else gamma,
             count=float(n),
-            ddof=ddof,
+            ddof=request.ddof,
             solver=solver,
             max_components=limit,
             floor=tolerance.floor,
-            feature_axis=feature_axis,
+            feature_axis=request.feature_axis,
             feature_names=data.names,
         )
 

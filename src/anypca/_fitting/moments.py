@@ -83,9 +83,10 @@ class Moments(Tree):
         return self._fit(*options, plan)
 
     def to(self, like: Any) -> Self:
-        """The same moments in the library and on the device of `like`."""
+        """The same moments in the library and on the device of `like`, and at most as precise."""
         data = Data(like, name="like")
-        return data.ops.beside(self._converted(data.ops, self.is_single), data.array)
+        is_single = self.is_single or data.precision == data.ops.xp.float32
+        return data.ops.beside(self._converted(data.ops, is_single), data.array)
 
     def __add__(self, other: "Moments") -> "Moments":
         if not isinstance(other, Moments):
@@ -175,10 +176,10 @@ def moments(
 
     `weights` and `feature_axis` are as in `fit`. Pass `tol` if the fit will ask for a smaller one.
     """
-    Request(None, tol=tol)
+    request = Request(None, tol=tol, feature_axis=feature_axis)
     if x is None:
         return Moments()
-    return moments_of(read_batch(x, weights, feature_axis), tol)
+    return moments_of(read_batch(x, weights, request.feature_axis), tol)
 
 
 def moments_of(batch: Batch, tol: float | None) -> Moments:
@@ -187,7 +188,7 @@ def moments_of(batch: Batch, tol: float | None) -> Moments:
     check_matrix_size(batch.width, TOO_WIDE)
     if not batch.count:
         return Moments()
-    tol = default_tol(ops.epsilon(batch.dtype)) if tol is None else tol
+    tol = default_tol(ops.epsilon(batch.dtype)) if tol is None else float(tol)
     with ops.session():
         samples = batch.samples()
         # Whether the fit will standardise is not known, so even the smallest spread must be kept.

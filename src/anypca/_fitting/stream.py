@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from anypca._contract import MATRIX_LIMIT
-from anypca._fitting.batches import GROUP_BYTES, Batch, Stream, join
-from anypca._fitting.moments import TOO_WIDE, Moments, moments_of
+from anypca._fitting.batches import Batch, Stream
+from anypca._fitting.gatherer import Gatherer
+from anypca._fitting.moments import TOO_WIDE, Moments
 from anypca._fitting.reread import fit_in_passes
 from anypca._input.request import Request
 from anypca._model.model import Model
@@ -42,8 +43,8 @@ def fit_stream(
     holds the statistics of the batches before it.
     """
     options = {"solver": solver, "ddof": ddof, "tol": tol, "seed": seed}
-    request = Request(n_components, **options)
-    stream = Stream(batches, weights, feature_axis, progress)
+    request = Request(n_components, feature_axis=feature_axis, **options)
+    stream = Stream(batches, weights, request.feature_axis, progress)
     if reread and iter(batches) is batches:
         raise TypeError("reread=True needs batches that can be iterated again, not an iterator")
     read: Iterator[Batch] = iter(stream)
@@ -58,30 +59,12 @@ def fit_stream(
 
 
 def gather(batches: Iterable[Batch], tol: float | None) -> Moments:
-    total, group, size = Moments(), list[Batch](), 0
-
-    def flush() -> Moments:
-        nonlocal total, size, tol
-        if group:
-            joined, size = join(group), 0
-            group.clear()
-            part = moments_of(joined, tol)
-            if not part.error and joined.used >= 16 * joined.width:
-                tol = 0  # The quick product fell short, and is likely to again.
-            total += part
-        return total
-
-    with _carrying(flush):
+    gatherer = Gatherer(tol)
+    with _carrying(gatherer.moments):
         for batch in batches:
             check_matrix_size(batch.width, TOO_WIDE)
-            if group and not batch.can_join(group[0]):
-                flush()
-            group.append(batch)
-            size += batch.size
-            is_full = size >= GROUP_BYTES or len(group) >= (32 if batch.ops.compiles else 4096)
-            if is_full or not batch.is_small:
-                flush()
-    return flush()
+            gatherer.add(batch)
+    return gatherer.moments()
 
 
 @contextlib.contextmanager

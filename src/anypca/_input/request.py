@@ -29,6 +29,10 @@ class Request:
             raise ValueError(f"tol must be between 0 and 1, or None, but is {self.tol!r}")
         if not is_integer(self.seed) or self.seed < 0:
             raise ValueError(f"seed must be an integer of at least 0, but is {self.seed!r}")
+        # NumPy's scalars would pass for arrays, and promote float32.
+        object.__setattr__(self, "ddof", float(self.ddof))
+        if is_integer(self.feature_axis):
+            object.__setattr__(self, "feature_axis", int(self.feature_axis))  # type: ignore[arg-type]
         k = self.n_components
         if not (k is None or self.is_mle or self.fraction or is_integer(k)):
             raise ValueError(

@@ -64,7 +64,7 @@ def _inverse_root(matrix: Array) -> tuple[Array, Array]:
     values, vectors = (ops.cast(a, dtype) for a in eigh(matrix))
     is_null = abs(values) <= 2 * ops.epsilon(dtype) * xp.max(abs(values))
     gains = xp.where(is_null, 0.0, 1 / nonzero(root(abs(values))))
-    return gains[:, None] * vectors, xp.sign(values)
+    return gains[:, None] * vectors, 1 - 2 * ops.cast(values < 0, dtype)
 
 
 def solve(kernel: Kernel, x: Array, landmarks: Array, goal: Goal) -> Expansion:

@@ -28,6 +28,17 @@ class Whitening(Mapping):
     def inverse_transform(self, z: Any, *, feature_axis: int | None = None) -> Any:
         return apply(self, Whitening._colour, z, feature_axis, self._white(), features(self))
 
+    def matrices(self) -> tuple[Array, Array]:
+        """W and V: centred and scaled rows times Wᵀ are white, and white rows times V are those."""
+        if self.rotation is None:
+            return self.forward, self.backward
+        with self.ops.session():
+            identity = self.ops.eye(self.n_features, self.mean.dtype)
+            gain = self.outside_gain
+            return self._zca(identity, self.forward, gain), self._zca(
+                identity, self.backward, gain and 1 / gain
+            )
+
     def __repr__(self) -> str:
         return (
             f"Whitening({self.method!r}, {self.forward.shape[-2]} components of {self.n_features} "

@@ -40,7 +40,8 @@ def survey(rows: Rows, exact: bool) -> Columns:
     columns, sound = measure(rows, None, None, exact)
     verdict = ops.holds(sound)
     if verdict is None:
-        return ops.unless(sound, lambda: columns, lambda: _survey_carefully(rows))
+        chosen = ops.unless(sound, lambda: columns, lambda: _survey_carefully(rows))
+        return chosen._replace(count=rows.count)
     if verdict:
         return columns._replace(count=rows.count, remainder=None, moderate=True)
     columns, sound = measure(rows, columns.mean, None, exact)

@@ -1,0 +1,133 @@
+"""Models in safetensors files.
+
+A file holds the arrays under their field names, and under the metadata key "anypca" a JSON
+description of everything else, with the format's version and a checksum.
+"""
+
+import contextlib
+import dataclasses
+import json
+import os
+import secrets
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from anypca._backend import Tree, backend_of, is_array
+from anypca._extras import require
+from anypca._fitting.moments import Moments
+from anypca._kernel.functions import Kernel
+from anypca._model.kernel import KernelModel
+from anypca._model.model import Model
+from anypca._model.whitening import Whitening
+from anypca._view.base import Columns
+from anypca._view.digest import Digest
+
+FORMAT = 1
+Saved = Model | KernelModel | Whitening | Moments
+_KINDS = {
+    kind.__name__: kind
+    for kind in (Model, KernelModel, Whitening, Moments, Kernel, Digest, Columns)
+}
+
+
+def save(model: Saved, path: str | os.PathLike[str]) -> None:
+    """Write any kind of model, whitening or moments. If that fails, an old file stays whole."""
+    writer = require("safetensors.numpy", "save")
+    if not isinstance(model, Saved):
+        raise TypeError(
+            f"save takes a Model, KernelModel, Whitening or Moments, not {type(model).__name__}"
+        )
+    if isinstance(model, KernelModel) and callable(model.kernel):
+        raise TypeError(
+            "a model with a kernel function cannot be saved, since files hold no code; pickle it"
+        )
+    arrays: dict[str, np.ndarray] = {}
+    fields = _describe(model, "", arrays)
+    header = {"format": FORMAT, "model": fields, "checksum": _checksum(fields, arrays)}
+    _write_atomically(Path(path).resolve(), writer.save(arrays, {"anypca": json.dumps(header)}))
+
+
+def load(path: str | os.PathLike[str], like: Any = None) -> Any:
+    """Read what `save` wrote: into NumPy, or as `model.to(like)` would give it."""
+    safetensors = require("safetensors", "save")
+    open(path, "rb").close()  # Python's errors for a missing file name it, and say why.
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            header = _read_header(file.metadata())
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        if header["checksum"] != _checksum(header["model"], arrays):
+            raise ValueError("it is inconsistent, as its contents do not match their checksum")
+        model = _rebuild(header["model"], arrays)
+    except safetensors.SafetensorError as error:
+        cause = f"it is truncated, or is not a safetensors file ({error})"
+        raise ValueError(f"cannot load {os.fspath(path)}: {cause}") from None
+    except (KeyError, TypeError, json.JSONDecodeError) as error:
+        raise ValueError(
+            f"cannot load {os.fspath(path)}: its description is damaged ({error!r})"
+        ) from None
+    except ValueError as error:
+        raise ValueError(f"cannot load {os.fspath(path)}: {error}") from None
+    return model if like is None else model.to(like)
+
+
+def _read_header(metadata: dict[str, str] | None) -> dict[str, Any]:
+    if "anypca" not in (metadata or {}):
+        raise ValueError("it is a safetensors file, but anypca.save did not write it")
+    header = json.loads(metadata["anypca"])  # type: ignore[index]
+    if header["format"] > FORMAT:
+        raise ValueError(
+            f"its format, {header['format']}, is newer than this release's {FORMAT}; upgrade anypca"
+        )
+    return header
+
+
+def _describe(value: Any, name: str, arrays: dict[str, np.ndarray]) -> Any:
+    if isinstance(value, Tree):
+        names = [field.name for field in dataclasses.fields(value) if field.name != "ties"]  # type: ignore[arg-type]
+        fields = {n: _describe(getattr(value, n), f"{name}{n}.", arrays) for n in names}
+        return {"kind": type(value).__name__, "fields": fields}
+    if isinstance(value, tuple):
+        return [_describe(item, f"{name}{i}.", arrays) for i, item in enumerate(value)]
+    if not is_array(value):
+        return value
+    # safetensors ignores strides.
+    arrays[name[:-1]] = np.array(backend_of(value).to_numpy(value), order="C")
+    return {"array": name[:-1]}
+
+
+def _rebuild(description: Any, arrays: dict[str, np.ndarray]) -> Any:
+    if isinstance(description, list):
+        return tuple(_rebuild(item, arrays) for item in description)
+    if not isinstance(description, dict):
+        return description
+    if "array" in description:
+        return arrays[description["array"]]
+    fields = {name: _rebuild(value, arrays) for name, value in description["fields"].items()}
+    return _KINDS[description["kind"]](**fields)
+
+
+def _checksum(fields: Any, arrays: dict[str, np.ndarray]) -> int:
+    layout = {name: (a.dtype.name, a.shape) for name, a in arrays.items()}
+    checksum = zlib.crc32(json.dumps([fields, layout], sort_keys=True).encode())
+    for name in sorted(arrays):
+        checksum = zlib.crc32(arrays[name].tobytes(), checksum)
+    return checksum
+
+
+def _write_atomically(path: Path, contents: bytes) -> None:
+    draft = path.with_name(f".anypca-{secrets.token_hex(8)}.tmp")
+    try:
+        with open(draft, "xb") as file:
+            with contextlib.suppress(FileNotFoundError):
+                draft.chmod(path.stat().st_mode)
+            file.write(contents)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,11 @@
+"""scikit-learn's PCA estimators, computed by anypca. Change the import, and nothing else."""
+
+from anypca._extras import require
+
+require("sklearn", "sklearn")
+
+from anypca.sklearn._incremental import IncrementalPCA  # noqa: E402
+from anypca.sklearn._kernel import KernelPCA  # noqa: E402
+from anypca.sklearn._pca import PCA  # noqa: E402
+
+__all__ = ["PCA", "IncrementalPCA", "KernelPCA"]

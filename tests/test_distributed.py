@@ -1,0 +1,67 @@
+"""Several processes with torch.distributed, and several devices with JAX."""
+
+import os
+import pickle
+
+import backends
+import numpy as np
+import pytest
+from oracle import assert_contract, everyday
+
+import anypca
+
+X = everyday()
+
+
+def run_rank(rank, folder):
+    import torch
+    import torch.distributed as dist
+
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if os.uname().sysname == "Darwin" else "lo"
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=3)
+    x = torch.tensor(np.split(X, [0, 70])[rank])  # The first rank has no rows.
+    whitening = anypca.torch.BatchWhitening(12, momentum=None, distributed=True).double()
+    whitening(torch.tensor(np.split(X, [50, 120])[rank]))
+    results = {
+        "model": anypca.torch.all_reduce(anypca.moments(x)).fit(4),
+        "layer": anypca.torch.PCA(12, 4).fit(x.split(9), distributed=True).components,
+        "covariance": whitening.running_covariance,
+    }
+    try:
+        anypca.torch.all_reduce(anypca.moments(X[:, : 12 - rank]))
+    except ValueError as error:
+        results["error"] = str(error)
+    (folder / str(rank)).write_bytes(pickle.dumps(results))
+    dist.destroy_process_group()
+
+
+def test_every_rank_gets_the_same_fit(tmp_path):
+    import torch
+
+    torch.multiprocessing.spawn(run_rank, (tmp_path,), nprocs=3)
+    ranks = [pickle.loads((tmp_path / str(rank)).read_bytes()) for rank in range(3)]
+    lib = backends.load("torch", np.float64)
+    for results in ranks:
+        assert_contract(lib, results["model"], X)
+        assert torch.equal(results["model"].components, ranks[0]["model"].components)
+        lib.assert_close(results["layer"], anypca.fit(X, 4).components)
+        lib.assert_close(results["covariance"], np.cov(X.T))
+        assert "11 features" in results["error"]
+
+
+@pytest.mark.parametrize("axis_type", ["Auto", "Explicit"])
+@pytest.mark.parametrize("solver", ["auto", "randomized"])
+def test_jax_rows_are_not_gathered(axis_type, solver):
+    import jax
+    from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+    x = everyday(140_000, 40).astype(np.float32)
+    mesh = jax.make_mesh((2,), ("rows",), (AxisType[axis_type],), devices=jax.devices("cpu")[:2])
+    sharded = jax.device_put(x, NamedSharding(mesh, PartitionSpec("rows")))
+    model, scores = anypca.fit_transform(sharded, 4, solver=solver)
+    np.testing.assert_allclose(model.singular_values, anypca.fit(x, 4).singular_values, rtol=5e-5)
+    np.testing.assert_allclose(scores, model.transform(x), atol=1e-4)
+    assert scores.sharding.shard_shape(scores.shape) == (70_000, 4)
+    program = jax.jit(lambda x: anypca.fit(x, 4, solver=solver)).lower(sharded).compile().as_text()
+    assert "all-reduce" in program
+    assert "all-gather" not in program

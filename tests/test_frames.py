@@ -1,0 +1,84 @@
+"""pandas and polars."""
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+from oracle import everyday
+
+import anypca
+
+X = everyday(200, 4)
+NAMES = ["height", "<b>weight</b>", "$cost$", "age"]
+SCORES = anypca.fit_transform(X, 2)[1]
+
+
+@pytest.fixture(params=[pd.DataFrame, pl.DataFrame], ids=["pandas", "polars"])
+def make(request):
+    return request.param
+
+
+@pytest.fixture
+def frame(make):
+    return make(dict(zip(NAMES, X.T, strict=True)))
+
+
+def test_a_frame_in_gives_a_frame_out(frame):
+    model, scores = anypca.fit_transform(frame, 2)
+    assert model.feature_names == tuple(NAMES)
+    assert (type(scores), list(scores.columns)) == (type(frame), ["PC1", "PC2"])
+    np.testing.assert_allclose(scores.to_numpy(), SCORES, atol=1e-12)
+    points = model.inverse_transform(scores[["PC2", "PC1"]])
+    assert list(points.columns) == NAMES
+    np.testing.assert_allclose(points.to_numpy(), model.inverse_transform(SCORES))
+    assert list(anypca.whiten(frame).columns) == NAMES
+    assert model.hotelling_t2(frame).name == "hotelling_t2"
+
+
+def test_columns_are_matched_by_name(make, frame):
+    other = make({"id": ["a"] * 200, **{name: frame[name] for name in reversed(NAMES)}})
+    np.testing.assert_allclose(anypca.fit(frame, 2).transform(other).to_numpy(), SCORES, atol=1e-12)
+    kernel = anypca.fit_kernel(frame, 2)
+    np.testing.assert_allclose(kernel.transform(other).to_numpy(), kernel.scores, atol=1e-12)
+    first, second = frame[:90], frame[90:][NAMES[::-1]]
+    added = anypca.moments(first) + anypca.moments(second)
+    for model in (added.fit(2), anypca.fit_stream([first, second], 2)):
+        assert model.feature_names == tuple(NAMES)
+        np.testing.assert_allclose(model.transform(X), SCORES, atol=1e-8)
+
+
+def test_the_index_is_kept_and_a_row_is_matched_by_its_labels():
+    frame = pd.DataFrame(X, columns=[3, 2, 1, 0], index=pd.date_range("2020", periods=200))
+    model, scores = anypca.fit_transform(frame, 2)
+    assert scores.index.equals(frame.index)
+    np.testing.assert_allclose(model.transform(frame.iloc[7].sort_index()), SCORES[7])
+    shifted = anypca.fit(frame, 2, center=frame.mean().sort_index())
+    np.testing.assert_allclose(shifted.mean, X.mean(0))
+
+
+def test_integer_boolean_and_nullable_columns(make):
+    columns = {"count": (9 * X[:, 0]).astype(int), "flag": X[:, 1] > X[0, 1], "size": X[:, 2]}
+    frame = make(columns)
+    expected = anypca.fit(np.column_stack(list(columns.values()))).singular_values
+    for held in [frame, frame.convert_dtypes()] if make is pd.DataFrame else [frame]:
+        np.testing.assert_allclose(anypca.fit(held).singular_values, expected)
+
+
+def test_errors_name_the_column(make, frame):
+    with pytest.raises(TypeError, match="column 'city'"):
+        anypca.fit(make({"a": [1, 2, 3], "city": ["x", "y", "z"]}))
+    with pytest.raises(ValueError, match=r"missing value.*row 1, column 1 \('b'\)"):
+        anypca.fit(make({"a": [1, 2, 3], "b": [1, None, 2]}))
+    with pytest.raises(ValueError, match="missing column 'age'"):
+        anypca.fit(frame, 2).transform(frame[NAMES[:3]])
+
+
+def test_loadings_and_summary_are_labelled(frame):
+    model = anypca.fit(frame, 2)
+    loadings = model.loadings
+    assert list(loadings.index if isinstance(frame, pd.DataFrame) else loadings["feature"]) == NAMES
+    np.testing.assert_allclose(loadings["PC2"], anypca.fit(X, 2).loadings[:, 1])
+    strongest = NAMES[abs(model.components[0]).argmax()]
+    assert str(model.summary()).splitlines()[1].split()[4] == strongest + ","
+    assert "&lt;b&gt;weight" in model.summary()._repr_html_()
+    assert "<b>" not in model.summary()._repr_html_()
