@@ -1,0 +1,93 @@
+"""`python -m anypca.bench`."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from anypca._input.request import SOLVERS
+from anypca.bench._devices import CPU, GPU, NAMES
+from anypca.bench._run import DTYPES, run
+from anypca.bench._workloads import ON_GPU, QUICK, WORKLOADS, Workload
+
+
+def shape(text: str) -> tuple[int, ...]:
+    sizes = tuple(int(size) for size in text.lower().replace("×", "x").replace(",", "").split("x"))
+    if len(sizes) < 2 or min(sizes) < 1:
+        raise ValueError(text)
+    return sizes
+
+
+def count(text: str) -> int | float:
+    return int(text) if text.isdigit() else float(text)
+
+
+def parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "python -m anypca.bench",
+        description="Time PCA on each backend and device that is installed, with its error.",
+    )
+    add = parser.add_argument
+    add("--shape", nargs="+", type=shape, default=[], help="of made-up data, such as 50000x768")
+    add("--file", nargs="+", type=Path, default=[], help="a .npy file of shape (n, d)")
+    add("-k", type=count, help="components, or a fraction, for --shape and --file (default 10)")
+    add("--workload", nargs="+", choices=["all", *WORKLOADS], default=[], help="standard data")
+    add("--backend", nargs="+", choices=NAMES)
+    add("--dtype", nargs="+", choices=DTYPES)
+    add("--solver", nargs="+", choices=SOLVERS)
+    add("--peers", action="store_true", help="time other libraries too")
+    add("--gpu", action="store_true", help="every solver, peer and GPU backend, in three dtypes")
+    add("--small", action="store_true", help="shrink made-up data, to check that all of it runs")
+    add("--seconds", type=float, default=1.0, help="how long to repeat each measurement")
+    add("--markdown", type=Path, help="write the table to this file")
+    add("--json", type=Path, help="write all figures to this file")
+    add("--chart", type=Path, help="draw the speed-ups to this image file")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = parser().parse_args(argv)
+    os.environ.setdefault("SCIPY_ARRAY_API", "1" if args.gpu else "0")  # For scikit-learn on a GPU.
+    try:
+        for path in filter(None, (args.markdown, args.json, args.chart)):
+            path.parent.resolve(strict=True)  # Before the work, rather than after it.
+        workloads = [
+            Workload("×".join(map(str, size)), size, args.k or min(10, *size[-2:]))
+            for size in args.shape
+        ]
+        workloads += [Workload.from_file(path, args.k or 10) for path in args.file]
+    except (OSError, ValueError) as error:
+        parser().error(str(error))
+    workloads += [
+        WORKLOADS[name] for name in (WORKLOADS if "all" in args.workload else args.workload)
+    ]
+    workloads = workloads or (ON_GPU if args.gpu else QUICK)
+    report = run(
+        [w.shrunk() if args.small and w.data is None else w for w in workloads],
+        backends=args.backend or (GPU if args.gpu else CPU + GPU),
+        dtypes=args.dtype or (DTYPES[:3] if args.gpu else DTYPES[:1]),
+        solvers=args.solver
+        or (
+            SOLVERS
+            if args.gpu
+            else SOLVERS[:1]
+            if args.workload
+            else ("auto", "covariance", "gram", "randomized")
+        ),
+        peers=args.peers or args.gpu,
+        seconds=0 if args.small else args.seconds / (4 if args.gpu else 1),
+        deadline=420 if args.gpu else float("inf"),
+    )
+    print(report)
+    if args.markdown:
+        args.markdown.write_text(f"{report}\n", encoding="utf-8")
+    if args.json:
+        report.write_json(args.json)
+    if args.chart:
+        report.write_chart(args.chart)
+    return 0 if any(row.seconds for row in report.rows) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
