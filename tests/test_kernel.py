@@ -203,7 +203,7 @@ def test_truncate():
         (X[:6], {"kernel": "precomputed"}, ValueError, "not symmetric"),
         (X, {"kernel": lambda a, b: 1.0}, ValueError, "blocks of rows"),
         (X, {"kernel": "poly", "gamma": 1e200}, ValueError, "NaN or infinity"),
-        (np.where(X == X[3, 2], np.nan, X), {}, ValueError, "NaN.*row 3, column 2"),
+        (np.where(X[3, 2] == X, np.nan, X), {}, ValueError, "NaN.*row 3, column 2"),
         (np.broadcast_to(1.0, (10**6, 2)), {}, MemoryError, "1,000,000 × 1,000,000.*landmarks"),
     ],
 )

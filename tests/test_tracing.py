@@ -5,7 +5,7 @@ import contextlib
 import numpy as np
 import pytest
 from hard_inputs import HARD
-from oracle import assert_contract, contract_error, centred, everyday
+from oracle import assert_contract, centred, contract_error, everyday
 
 import anypca
 

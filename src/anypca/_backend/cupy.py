@@ -1,6 +1,7 @@
 """CuPy, on one of the machine's GPUs."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -11,6 +12,11 @@ import cupyx
 import numpy as np
 
 from anypca._backend.portable import MEGABYTE, Array, Backend, DType
+
+
+@functools.cache
+def cupy_backend(index: int) -> "CupyBackend":
+    return CupyBackend(cupy.cuda.Device(index))
 
 
 class CupyBackend(Backend):

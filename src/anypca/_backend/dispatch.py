@@ -1,8 +1,9 @@
 """Finding the backend of an array."""
 
 import functools
+import operator
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 import array_api_compat as compat
 import numpy as np
@@ -13,7 +14,7 @@ from anypca._backend.portable import Array, Backend
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_known: dict[tuple[type, Any], Backend] = {}
+_finders: dict[type, Callable[[Array], Backend]] = {}
 
 
 def is_array(value: object) -> bool:
@@ -25,32 +26,31 @@ def is_array(value: object) -> bool:
 
 def backend_of(x: Array) -> Backend:
     """The backend of an array's library and device, or of an object that has one as `ops`."""
-    if type(x) is np.ndarray:
-        return NUMPY
+    kind = type(x)
+    if kind not in _finders:
+        _finders[kind] = _finder_for(x)
+    return _finders[kind](x)
+
+
+def _finder_for(x: Array) -> Callable[[Array], Backend]:
     if hasattr(type(x), "ops"):
-        return x.ops
+        return operator.attrgetter("ops")
+    if isinstance(x, np.ndarray | np.generic):
+        return lambda _: NUMPY
     if compat.is_jax_array(x):
         from anypca._backend.jax import JAX
 
-        return JAX
-    key = (type(x), str(compat.device(x)))
-    if key not in _known:
-        _known[key] = _create(x)
-    return _known[key]
-
-
-def _create(x: Array) -> Backend:
-    if compat.is_numpy_array(x):
-        return NUMPY
+        return lambda _: JAX
     if compat.is_torch_array(x):
         from anypca._backend.torch import torch_backend
 
-        return torch_backend(x.device)
+        return lambda tensor: torch_backend(tensor.device)
     if compat.is_cupy_array(x):
-        from anypca._backend.cupy import CupyBackend
+        from anypca._backend.cupy import cupy_backend
 
-        return CupyBackend(x.device)
-    return Backend(compat.array_namespace(x), compat.device(x))
+        return lambda array: cupy_backend(array.device.id)
+    xp, known = compat.array_namespace(x), dict[str, Backend]()
+    return lambda array: known.setdefault(str(array.device), Backend(xp, array.device))
 
 
 def step(function: Callable[P, R]) -> Callable[P, R]:

@@ -1,26 +1,18 @@
 """NumPy: threads over row blocks, since its elementwise operations use one core."""
 
-import functools
-import threading
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
-from anypca._backend.portable import MEGABYTE, Array, Backend, DType
+from anypca._backend import threads
+from anypca._backend.portable import MEGABYTE, PRODUCT_TERMS, SUM_TERMS, Array, Backend, DType
 
 T = TypeVar("T")
 
-_THREADED_BYTES = 96 * MEGABYTE
-# The limit on BLAS threads is process-wide, so one loop at a time may hold it.
-_threads_taken = threading.Lock()
-
-
-@functools.cache
-def _blas() -> Any:
-    from threadpoolctl import ThreadpoolController
-
-    return ThreadpoolController().select(user_api="blas")
+_THREADED_BYTES = 128 * MEGABYTE
+_LARGE_PRODUCT = 2**27  # Multiplications that are worth a second thread.
 
 
 class NumpyBackend(Backend):
@@ -46,49 +38,72 @@ class NumpyBackend(Backend):
     def holds(self, flags: Array) -> bool:
         return bool(flags.all())
 
+    def working_on(self, size: int) -> contextlib.AbstractContextManager[Any]:
+        nothing = super().working_on(size)
+        return threads.taken() if size > 16 * MEGABYTE else nothing
+
     def spread_over_threads(
         self, work: Callable[[Sequence[Any]], T], items: Sequence[Any], item_bytes: int
     ) -> list[T]:
-        if len(items) < 4 or not _threads_taken.acquire(blocking=False):
+        if len(items) < 4:
             return [work(items)]
-        try:
-            # As many threads as the user allows BLAS, which meanwhile gets one in each.
-            count = min((blas.num_threads for blas in _blas().lib_controllers), default=1)
-            count = min(count, len(items) // 2)
-            if count == 1 or count * item_bytes > _THREADED_BYTES:
+        with threads.taken():
+            count = min(threads.available(), len(items) // 2)
+            if count * item_bytes > _THREADED_BYTES:
                 return [work(items)]
-            with _blas().limit(limits=1):
-                return self._run_shares(work, items, count)
-        finally:
-            _threads_taken.release()
+            return threads.run(lambda part: work(items[part]), len(items), count)
 
-    def _run_shares(
-        self, work: Callable[[Sequence[Any]], T], items: Sequence[Any], count: int
-    ) -> list[T]:
-        from concurrent.futures import ThreadPoolExecutor
+    def matmul(self, a: Array, b: Array) -> Array:
+        if threads.available() == 1 or a.size * b.shape[-1] < _LARGE_PRODUCT:
+            return a @ b
+        with threads.lent():
+            return a @ b
 
-        def run_share(i: int) -> T:
-            with self.session():
-                return work(items[i * len(items) // count : (i + 1) * len(items) // count])
+    def gram(self, a: Array) -> Array:
+        width = a.shape[-1]
+        if a.ndim > 2 or width % 256 or len(a) > 2 * PRODUCT_TERMS:
+            return super().gram(a)
+        # NumPy mirrors the triangle, which thrashes the cache if the rows are 2^k bytes apart.
+        with threads.lent():
+            return np.matmul(a.T, a, out=np.empty((width, width + 16), a.dtype)[:, :width])
 
-        with ThreadPoolExecutor(count - 1) as pool:
-            others = pool.map(run_share, range(1, count))
-            return [run_share(0), *others]
+    def factorise(self, name: str, a: Array, **options: Any) -> Any:
+        with threads.lent() if a.size > 400**2 else contextlib.nullcontext():
+            return getattr(np.linalg, name)(a, **options)
 
     def can_assemble(self, block: Array) -> bool:
         return True
+
+    def column_sums(self, a: Array) -> Array:
+        n = a.shape[-2]
+        if a.ndim > 2 or not a.flags.c_contiguous or a.dtype.kind != "f":
+            return super().column_sums(a)
+        if n <= 8 * SUM_TERMS:
+            return np.ones((1, n), a.dtype) @ a  # BLAS is several times as quick as `sum`.
+        pieces, rest = self._pieces(a, n // SUM_TERMS)
+        total = np.ones(len(pieces), a.dtype) @ pieces.reshape(len(pieces), -1)
+        total = self.column_sums(total.reshape(pieces.shape[1:]))
+        return total if rest is None else total + self.column_sums(rest)
+
+    def column_dots(self, a: Array, b: Array) -> Array:
+        n = a.shape[-2]
+        if n <= 8 * SUM_TERMS:
+            return np.einsum("...ij,...ij->...j", a, b)[..., None, :]
+        (a_pieces, a_rest), (b_pieces, b_rest) = (self._pieces(m, n // SUM_TERMS) for m in (a, b))
+        total = self.column_sums(np.einsum("...kij,...kij->...ij", a_pieces, b_pieces))
+        return total if a_rest is None else total + self.column_dots(a_rest, b_rest)
 
     def exp(self, scratch: Array) -> Array:
         return np.exp(scratch, out=scratch)
 
     def is_definite(self, a: Array) -> bool:
         try:
-            return self.holds(np.isfinite(np.linalg.cholesky(a)[-1, -1]))
+            return self.holds(np.isfinite(self.factorise("cholesky", a)[-1, -1]))
         except np.linalg.LinAlgError:
             return False
 
     def _triangle(self, a: Array) -> Array:
-        return np.linalg.qr(a, mode="r")
+        return self.factorise("qr", a, mode="r")
 
 
 NUMPY = NumpyBackend(np, "cpu")

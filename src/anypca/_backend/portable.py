@@ -48,6 +48,7 @@ class Backend:
     loops_when_traced = False
     block_bytes = 2 * MEGABYTE  # Stays in cache between the operations on it.
     most_block_bytes = 48 * MEGABYTE
+    product_rows = 256  # Enough for a quick product, yet in cache for a second one.
 
     def __init__(self, xp: Any, device: Any) -> None:
         self.xp = xp
@@ -114,6 +115,10 @@ class Backend:
 
     def copy(self, a: Array) -> Array:
         return self.xp.asarray(a, copy=True)
+
+    def compact(self, a: Array) -> Array:
+        """`a`, ready to be used in several products."""
+        return a
 
     def eye(self, size: int, dtype: DType) -> Array:
         return self.xp.eye(size, dtype=dtype, device=self.device)
@@ -182,6 +187,13 @@ class Backend:
             return [a[..., start:stop, :] if has_rows(a) else a for a in operands]
 
         return [functools.partial(cut, start) for start in range(0, n, rows)]
+
+    def working_on(self, size: int) -> contextlib.AbstractContextManager[Any]:
+        """The context for a whole job on data of `size` bytes."""
+        if size > self.block_bytes:
+            # Once glibc has freed a buffer this large, it reuses blocks instead of mapping each anew.
+            np.empty(31 * MEGABYTE, np.uint8)
+        return contextlib.nullcontext()
 
     def spread_over_threads(
         self, work: Callable[[Sequence[Any]], T], items: Sequence[Any], item_bytes: int
@@ -265,6 +277,9 @@ class Backend:
         pieces, rest = self._pieces(a, a.shape[-2] // SUM_TERMS)
         total = self.column_sums(self.xp.sum(pieces, axis=-3))
         return total if rest is None else total + self.xp.sum(rest, axis=-2, keepdims=True)
+
+    def column_dots(self, a: Array, b: Array) -> Array:
+        return self.column_sums(a * b)
 
     def _pieces(self, a: Array, rows: int) -> tuple[Array, Array | None]:
         """A stack of pieces of `rows` rows each, and the rows left over."""

@@ -14,7 +14,7 @@ from torch.autograd import forward_ad
 from anypca._backend.portable import MEGABYTE, Array, Backend, DType, has_rows
 
 _PANEL = 128
-_LARGE_PRODUCT = 2**25  # Multiplications past which a product's kernel matters more than its call.
+_LARGE_PRODUCT = 2**23  # Multiplications past which a product's kernel matters more than its call.
 
 
 @functools.cache
@@ -24,6 +24,8 @@ def torch_backend(device: torch.device) -> "TorchBackend":
 
 class TorchBackend(Backend):
     block_bytes = 4 * MEGABYTE
+    most_block_bytes = 30 * MEGABYTE  # Past 32, glibc maps fresh pages for each block.
+    product_rows = 2048
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(xp, device)
@@ -101,10 +103,15 @@ class TorchBackend(Backend):
             # The switch is process-wide and not ours to change, but it leaves float64 alone.
             return (a.double() @ b.double()).float()
         if self._suits_onednn(a, b):
-            # As a 1×1 convolution the product goes to oneDNN. MKL avoids AVX-512 on AMD.
-            pixels, filters = a.contiguous()[None, :, None, :], b.mT[:, :, None, None]
-            return torch.conv2d(pixels.permute(0, 3, 1, 2), filters)[0, :, :, 0].mT
+            return _convolve(a, b)
+        if a.ndim > 2 and not self.on_gpu and 8 * b.shape[-1] < a.shape[-2]:
+            return (b.mT @ a.mT).mT  # Over a stack, MKL is quicker with the short factor first.
         return a @ b
+
+    def compact(self, a: Array) -> Array:
+        if not self._has_avx512:
+            return a
+        return a.contiguous() if a.stride(-1) == 1 else a.mT.contiguous().mT
 
     def lowers_precision(self) -> bool:
         library = torch.backends.cuda if self.device.type == "cuda" else torch.backends.mkldnn
@@ -125,10 +132,13 @@ class TorchBackend(Backend):
 
     def gram(self, a: Array) -> Array:
         width = a.shape[-1]
-        if self.on_gpu or a.ndim > 2 or width < 2 * _PANEL or not _is_plain(a):
+        if self.on_gpu or a.ndim > 2 or not _is_plain(a):
+            return super().gram(a)
+        is_convolved = self._suits_onednn(a.mT, a)
+        if width < (4 if is_convolved and a.stride(1) == 1 else 2) * _PANEL:
             return super().gram(a)
         # torch has no symmetric product, so compute panels of the lower triangle and mirror them.
-        columns = a.mT.contiguous() if self._suits_onednn(a.mT, a) else a.mT
+        columns = _transposed(a) if is_convolved else a.mT
         result = a.new_empty((width, width))
         for start in range(0, width, _PANEL):
             stop = start + _PANEL
@@ -163,6 +173,32 @@ class TorchBackend(Backend):
 
     def _triangle(self, a: Array) -> Array:
         return self.factorise("qr", a, mode="r")[1]
+
+
+def _convolve(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """a·b as a 1×1 convolution, or its gradient, which go to oneDNN. MKL avoids AVX-512 on AMD."""
+    if a.stride(1) == 1:
+        return torch.conv2d(_as_pixels(a), b.mT[:, :, None, None])[0, :, :, 0].mT
+    if b.shape[1] > 4 * _PANEL:
+        return torch.conv2d(a.mT.contiguous()[None, :, :, None], b.mT[:, :, None, None])[
+            0, :, :, 0
+        ].mT
+    shape = (a.shape[0], b.shape[1], 1, 1)
+    return torch.nn.grad.conv2d_weight(_as_pixels(b), shape, _as_pixels(a.mT))[:, :, 0, 0]
+
+
+def _as_pixels(a: torch.Tensor) -> torch.Tensor:
+    """A one-pixel-wide image with a channel for each column."""
+    return a.contiguous()[None, :, None, :].permute(0, 3, 1, 2)
+
+
+def _transposed(a: torch.Tensor) -> torch.Tensor:
+    """A contiguous aᵀ. In strips the copy stays in cache, and runs on all threads."""
+    return (
+        a.mT.contiguous()
+        if a.stride(0) == 1
+        else torch.cat([part.mT for part in a.split(128)], dim=1)
+    )
 
 
 def _wrappings(a: torch.Tensor) -> Iterator[torch.Tensor]:

@@ -9,6 +9,7 @@ from anypca._linalg.spectrum import minka_count
 from anypca._model.model import Model
 from anypca._solvers.problem import Solution
 from anypca._view.base import Centring
+from anypca._view.survey import row_bytes
 
 
 def finish(solution: Solution, centring: Centring, plan: Plan, solver: str) -> Model:
@@ -62,8 +63,13 @@ def _arrays(solution: Solution, centring: Centring) -> dict[str, Array]:
 def leading_signs(vectors: Array) -> Array:
     """The sign of each row's largest entry. Among entries that tie within rounding, the first."""
     ops = backend_of(vectors)
+    rows = ops.block_rows(row_bytes(vectors, vectors.dtype))
+    return ops.map_blocks(_leading_signs, [ops.stop_gradient(vectors)], rows)
+
+
+def _leading_signs(vectors: Array) -> Array:
+    ops = backend_of(vectors)
     xp = ops.xp
-    vectors = ops.stop_gradient(vectors)
     sizes = abs(vectors)
     level = xp.max(sizes, axis=-1, keepdims=True) * (1 - default_tol(ops.epsilon(vectors.dtype)))
     first = xp.argmax(ops.cast(sizes >= level, xp.int8), axis=-1, keepdims=True)

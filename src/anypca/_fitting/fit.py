@@ -64,7 +64,7 @@ def fit(
         if data.is_lazy:
             raise TypeError("stacked=True is not supported for a Dask array; fit each problem")
 
-    with ops.session():
+    with ops.session(), ops.working_on(0 if data.is_lazy else 4 * math.prod(x.shape)):
         read = read_weights(weights, tuple(x.shape[:-1]), stack, ops, dtype)
         check_count(read.least, ddof, weights is not None)
         center = read_per_feature(center, "center", d, data.names, ops, dtype)

@@ -69,7 +69,7 @@ def fit_kernel(
     tolerance = Tolerance.of_fit(tol, ops.epsilon(dtype), 1)
     goal = Goal(count, request.fraction, tolerance, int(seed), may_refine=False)
 
-    with ops.session():
+    with ops.session(), ops.working_on(4 * n * limit):
         x = ops.xp.reshape(x.dense() if data.is_sparse else x, (n, d))
         columns = _survey(x, dtype, functools.partial(refuse_non_finite, x, None, data.names))
         if ops.is_traced(ops.stop_gradient(columns.mean)):

@@ -189,7 +189,7 @@ def moments_of(batch: Batch, tol: float | None) -> Moments:
     if not batch.count:
         return Moments()
     tol = default_tol(ops.epsilon(batch.dtype)) if tol is None else float(tol)
-    with ops.session():
+    with ops.session(), ops.working_on(4 * math.prod(batch.x.shape)):
         samples = batch.samples()
         # Whether the fit will standardise is not known, so even the smallest spread must be kept.
         columns = checked_survey(samples, batch.dtype == ops.wide, batch.refuse_non_finite)

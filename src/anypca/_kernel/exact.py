@@ -1,5 +1,6 @@
 """The leading eigenpairs of the centred kernel matrix HKH, where H = I - 11ᵀ/n."""
 
+import functools
 import math
 
 from anypca._backend import Array, Backend, Tree, step
@@ -9,7 +10,6 @@ from anypca._kernel.functions import Kernel
 from anypca._linalg.basics import diagonal, length, nonzero
 from anypca._linalg.dense import eigh
 from anypca._linalg.derivative import perturbation
-from anypca._linalg.krylov import MOST_PASSES
 from anypca._solvers import randomized
 from anypca._solvers.problem import Goal
 
@@ -86,9 +86,8 @@ def solve(operator: Operator, goal: Goal) -> tuple[Expansion, str, Array]:
         # Products with a stored matrix are cheap, so its directions are found to `tol` as well.
         relative = goal.tolerance.relative ** (1 if operator.stored is None else 2)
         tolerance = operator.tolerance(relative)
-        ritz, count = randomized.search(
-            operator.product, operator.means, goal, tolerance, MOST_PASSES, most
-        )
+        iterate = functools.partial(randomized.krylov, operator.product)
+        ritz, count = randomized.search(iterate, operator.means, goal, tolerance, most)
         if count:
             pairs = (ritz.values, ritz.vectors, ritz.residuals)
             return _expansion(operator, *pairs, count), "randomized", ritz.converged
@@ -120,11 +119,12 @@ def _whole_matrix(kernel: Kernel, x: Array) -> Array:
 def _statistics(kernel: Kernel, x: Array, stored: Array | None) -> dict[str, Array]:
     ops, n = kernel.ops, x.shape[0]
     xp = ops.xp
+    average = functools.partial(xp.mean, axis=1, keepdims=True)
     if stored is None:
-        means = kernel.each_block(x, x, lambda block: xp.mean(block, axis=1, keepdims=True)).mT
+        means = kernel.each_block(x, x, average).mT
         own, asymmetry = kernel.diagonal(x).mT, xp.zeros_like(means[0, 0])
     else:
-        means = xp.mean(stored, axis=1)[None, :]
+        means = ops.map_blocks(average, [stored], kernel.block_rows(n)).mT
         own, first_row, first_column = diagonal(stored), stored[:8, :], stored[:, :8].mT
         asymmetry = xp.max(abs(first_row - first_column)) / nonzero(xp.max(abs(first_row)))
     trace = xp.sum(own - means)
@@ -137,8 +137,7 @@ def _times_kernel(kernel: Kernel, x: Array, stored: Array | None, vectors: Array
     ops = kernel.ops
     if stored is None:
         return kernel.each_block(x, x, lambda block: ops.matmul(block, vectors.mT)).mT
-    rows = kernel.block_rows(x.shape[0])
-    return ops.map_blocks(lambda block: ops.matmul(block, vectors.mT), [stored], rows).mT
+    return ops.matmul(stored, vectors.mT).mT
 
 
 @step

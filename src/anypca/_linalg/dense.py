@@ -1,7 +1,7 @@
 """Factorisations of matrices that fit in memory."""
 
 from anypca._backend import Array, backend_of, step
-from anypca._linalg.basics import diagonal, nonzero, root, unit_rows
+from anypca._linalg.basics import diagonal, nonzero, root
 
 
 @step
@@ -50,25 +50,28 @@ def project_out(rows: Array, basis: Array) -> Array:
 
 def orthonormalise(rows: Array) -> Array:
     """Orthonormal rows, each in the span of the given rows up to it, whatever their rank."""
-    rows, overlaps, nearly_orthogonal = _overlaps(rows)
+    cosines, gains, nearly_orthogonal = _overlaps(rows)
     return backend_of(rows).unless(
-        nearly_orthogonal, lambda: _cholesky_qr(rows, overlaps), lambda: householder_qr(rows)
+        nearly_orthogonal, lambda: _cholesky_qr(rows, cosines, gains), lambda: householder_qr(rows)
     )
 
 
 @step
 def _overlaps(rows: Array) -> tuple[Array, Array, Array]:
     ops = backend_of(rows)
-    rows = unit_rows(rows)
-    overlaps = ops.gram(rows.mT)
-    departure = overlaps - ops.eye(rows.shape[-2], rows.dtype)
-    return rows, overlaps, ops.xp.sum(departure**2, axis=(-2, -1)) < 0.25
+    products = ops.gram(rows.mT)
+    squares = diagonal(products)[..., None, :]
+    # A row so short that its squares may have underflowed counts as zero.
+    gains = ops.xp.where(squares > 1e-24, 1 / nonzero(root(squares)), 0.0)
+    cosines = products * gains * gains.mT
+    departure = cosines - ops.eye(rows.shape[-2], rows.dtype)
+    return cosines, gains, ops.xp.sum(departure**2, axis=(-2, -1)) < 0.25
 
 
 @step
-def _cholesky_qr(rows: Array, overlaps: Array) -> Array:
+def _cholesky_qr(rows: Array, cosines: Array, gains: Array) -> Array:
     ops = backend_of(rows)
-    return ops.matmul(ops.factorise("inv", ops.factorise("cholesky", overlaps)), rows)
+    return ops.matmul(ops.factorise("inv", ops.factorise("cholesky", cosines)) * gains, rows)
 
 
 @step

@@ -1,7 +1,7 @@
 """The largest eigenpairs of a symmetric operator that is known only by its products.
 
 A restarted block Krylov method: the basis grows by the residuals of its best (Ritz) vectors.
-The block is wider than the count wanted, so no copy of a repeated eigenvalue is missed.
+A block wider than the count wanted misses no copy of a repeated eigenvalue.
 """
 
 import math
@@ -12,7 +12,7 @@ import numpy as np
 from anypca._backend import Array, Backend, DType, Tree, backend_of, map_arrays, static, step
 from anypca._contract import Tolerance
 from anypca._linalg.basics import diagonal, nonzero, root, squared_norms, unit_rows
-from anypca._linalg.dense import eigh, extend_basis, graded_eigh, householder_qr, project_out
+from anypca._linalg.dense import eigh, graded_eigh, householder_qr, project_out
 
 MOST_PASSES = 1000
 
@@ -22,10 +22,14 @@ def block_width(count: int, size: int) -> int:
     return min(size, 8 * math.ceil((1.2 * count + 4) / 8))
 
 
-def start_block(like: Array, width: int, seed: int, found: Array | None = None) -> Array:
-    """`width` orthonormal rows for each problem in `like`: those found so far, then random ones."""
-    if found is not None:
-        return found if found.shape[-2] == width else extend_basis(found, width, seed)
+def narrow_width(count: int, size: int) -> int | None:
+    """The rows of a narrow block, where one is worth a try."""
+    stride, width = max(16, 8 * math.ceil(0.3 * count / 8)), block_width(count, size)
+    return stride if 2 * stride <= width <= size / 8 and count + stride // 2 <= width else None
+
+
+def start_block(like: Array, width: int, seed: int) -> Array:
+    """`width` random orthonormal rows for each problem in `like`."""
     ops = backend_of(like)
     *stack, _, size = like.shape
     rows = _orthonormal(ops.random((width, size), (seed,), like.dtype))
@@ -36,7 +40,7 @@ def start_block(like: Array, width: int, seed: int, found: Array | None = None) 
 def _orthonormal(random: Array) -> Array:
     width, size = random.shape
     # A random block far from square is well conditioned, and needs no Householder QR.
-    return _whiten_rows(random, 0.0) if 4 * width <= size else householder_qr(random)
+    return whiten_rows(random, 0.0) if 4 * width <= size else householder_qr(random)
 
 
 class Target(Tree):
@@ -79,35 +83,52 @@ def leading_eigenpairs(
     """Iterate from the orthonormal rows `start` until the target is met.
 
     `product(v)` is v·A, for an A of norm near 1. The search is given up, unconverged, once it
-    looks like needing more than `patience` further passes.
+    looks like needing more than `patience` further passes. A `start` narrower than `block_width`
+    needs fewer products in all, but is given up too if it might miss a repeated eigenvalue.
     """
-    ops, (width, size) = backend_of(start), start.shape[-2:]
+    ops, (stride, size) = backend_of(start), start.shape[-2:]
+    width = max(stride, block_width(target.count, size))
     most_blocks = max(4, min(512 // width, 6 if ops.compiles else 12))
-    most_blocks = min(most_blocks, math.ceil(size / width))
+    most_rows = width * min(most_blocks, math.ceil(size / width))
     # Where each new shape costs a compilation, the basis starts as zeros at its full size.
-    spare = (most_blocks - 1) * width if ops.compiles else 0
+    spare = most_rows - width if ops.compiles else 0
     space = _new_space(start, product(start), spare)
     if ops.is_traced(space.images):
         return _iterate_traced(product, space, width, target, patience)
 
-    rows, history = width, []
+    rows, history = stride, list[float]()
+    while stride < width and rows < 2 * width:  # Too soon to look for convergence.
+        fresh = _new_directions(
+            project_out(space.images[-stride:, :], space.basis), space.basis, stride
+        )
+        space, rows = _grow(space, fresh, product(fresh)), rows + stride
     while True:
-        ritz = _rayleigh_ritz(space, width, target)
+        ritz = rayleigh_ritz(space, width, target)
         # The one value read of a pass. A stack goes on until its worst problem is done.
         remaining, rounding = ops.to_numpy(ritz.errors).reshape(-1, 2, target.count).max(axis=0)
         pending = remaining > np.maximum(rounding, 1)
         history.append(max(remaining.max(), rounding.max()))
+        if stride < width and _may_miss_copies(ritz, stride):
+            return ritz._replace(errors=ritz.errors + math.inf)
         # Random vectors can have small residuals and yet miss an eigenvalue; their images cannot.
-        is_random = len(history) == 1 and width < size
+        is_random = len(history) == 1 and rows == width < size
         if (history[-1] <= 1 and not is_random) or _is_hopeless(history, patience):
             return ritz
-        if not is_random and (rows >= most_blocks * width or not pending.any()):
-            best = _polish(ritz.vectors)
+        if not is_random and (rows >= most_rows or not pending.any()):
+            best = polish(ritz.vectors)
             space, rows = _new_space(best, product(best), spare), width
         else:
             settled = 0 if ops.compiles else int(np.argmax(pending)) // 8 * 8
-            fresh = _new_directions(ritz.residuals, space.basis, settled)
-            space, rows = _grow(space, fresh, product(fresh)), rows + width - settled
+            fresh = _new_directions(
+                ritz.residuals[..., settled:, :] if settled else ritz.residuals, space.basis, stride
+            )
+            space, rows = _grow(space, fresh, product(fresh)), rows + fresh.shape[-2]
+
+
+def _may_miss_copies(ritz: Ritz, stride: int) -> bool:
+    """A block finds no more copies of an eigenvalue than it has rows. Half that many is a warning."""
+    values, span = ritz.ops.to_numpy(ritz.values), stride // 2
+    return not (values[-1] > 1e-6 * values[0] and np.all(values[span:] < 0.97 * values[:-span]))
 
 
 def _is_hopeless(history: list[float], patience: float) -> bool:
@@ -115,9 +136,9 @@ def _is_hopeless(history: list[float], patience: float) -> bool:
         return True
     if len(history) < 3 or patience >= MOST_PASSES:
         return False
-    # Convergence speeds up as the basis grows, so credit the next passes with twice the best rate.
+    # Convergence speeds up as the basis grows, so credit the next passes with more than the best rate.
     rate = max(math.log(a / b) for a, b in zip(history[-3:], history[-2:], strict=False) if b > 0)
-    return math.log(history[-1]) > 2 * rate * patience
+    return math.log(history[-1]) > 1.2 * rate * patience
 
 
 def _iterate_traced(
@@ -132,16 +153,16 @@ def _iterate_traced(
         pending = xp.any(ritz.errors[..., 0, :] > xp.maximum(ritz.errors[..., 1, :], 1))
         grows = (rows < most_rows) & (pending | (passes == 1))
         fresh = xp.where(
-            grows, _new_directions(ritz.residuals, space.basis, 0), _polish(ritz.vectors)
+            grows, _new_directions(ritz.residuals, space.basis, width), polish(ritz.vectors)
         )
         space = _grow(map_arrays(lambda a: grows * a, space), fresh, product(fresh))
-        return space, _rayleigh_ritz(space, width, target), grows * rows + width, passes + 1
+        return space, rayleigh_ritz(space, width, target), grows * rows + width, passes + 1
 
     def finished(state: tuple[Space, Ritz, Array, Array]) -> Array:
         _, ritz, _, passes = state
         return (ritz.converged & (passes > 1)) | (passes >= min(2 * patience + 2, MOST_PASSES))
 
-    return ops.repeat(advance, (space, _rayleigh_ritz(space, width, target), width, 1), finished)[1]
+    return ops.repeat(advance, (space, rayleigh_ritz(space, width, target), width, 1), finished)[1]
 
 
 @step
@@ -166,15 +187,15 @@ def _grow(space: Space, rows: Array, images: Array) -> Space:
 
 
 @step
-def _new_directions(residuals: Array, basis: Array, settled: int) -> Array:
-    """Orthonormal rows that span the residuals outside the basis. Dependent ones become zero."""
+def _new_directions(residuals: Array, basis: Array, most: int) -> Array:
+    """Orthonormal rows along the residuals' main directions. Dependent ones become zero."""
     ops = backend_of(basis)
     epsilon = ops.epsilon(basis.dtype)
-    rows = _whiten_rows(unit_rows(residuals[..., settled:, :]), 4 * epsilon)
-    return _whiten_rows(project_out(rows, basis), 0.1)
+    rows = whiten_rows(unit_rows(residuals), 4 * epsilon)[..., : min(most, residuals.shape[-2]), :]
+    return whiten_rows(project_out(rows, basis), 0.1)
 
 
-def _whiten_rows(rows: Array, smallest: float) -> Array:
+def whiten_rows(rows: Array, smallest: float) -> Array:
     ops = backend_of(rows)
     values, vectors = eigh(ops.gram(rows.mT))
     gains = ops.xp.where(values > smallest, 1 / nonzero(root(values)), 0.0)
@@ -182,14 +203,14 @@ def _whiten_rows(rows: Array, smallest: float) -> Array:
 
 
 @step
-def _polish(rows: Array) -> Array:
+def polish(rows: Array) -> Array:
     """One Newton step toward orthonormal rows, so that rounding cannot build up over restarts."""
     ops = backend_of(rows)
     return 1.5 * rows - 0.5 * ops.matmul(ops.gram(rows.mT), rows)
 
 
 @step
-def _rayleigh_ritz(space: Space, width: int, target: Target) -> Ritz:
+def rayleigh_ritz(space: Space, width: int, target: Target) -> Ritz:
     ops, basis, images = space.ops, space.basis, space.images
     xp, dtype = ops.xp, basis.dtype
     values, mixing = _projected_eigenpairs(basis, images, target.graded, dtype)
@@ -208,8 +229,11 @@ def _rayleigh_ritz(space: Space, width: int, target: Target) -> Ritz:
     sizes = xp.sum(mixing[..., wanted, :] ** 2 * sizes[..., None, :], axis=-1)
     rounding = 8 * ops.epsilon(dtype) * xp.sqrt(sizes)
 
-    allowed = nonzero(target.tolerance.slack(values[..., wanted]))[..., None, :] / 2
-    errors = xp.stack([remaining, rounding], axis=-2) / allowed
+    # The floor is there for rounding. Stopping early may use it only for very small eigenvalues.
+    values_wanted, tolerance = values[..., wanted], target.tolerance
+    slack, strict = (t.slack(values_wanted) for t in (tolerance, tolerance._replace(floor=0.0)))
+    strict = xp.where(values_wanted > 1e-5 * values[..., :1], strict, slack)
+    errors = 2 * xp.stack([remaining / nonzero(strict), rounding / nonzero(slack)], axis=-2)
     return Ritz(values=values, vectors=vectors, residuals=residuals, errors=errors)
 
 

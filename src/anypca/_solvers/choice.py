@@ -47,8 +47,8 @@ def solve(view: View, goal: Goal, solver: str, is_traced: bool) -> tuple[Solutio
 
 def would_iterate(shape: Shape, ops: Backend, density: float, goal: Goal) -> bool:
     passes = _passes_worth_direct(shape, ops, density, randomized.first_count(goal))
-    # A fraction takes several searches, each with a wider block.
-    return passes >= _USUAL_PASSES * (1 if goal.fraction is None else 4)
+    # A fraction first takes a rough look, which may be wasted.
+    return passes >= _USUAL_PASSES * (1 if goal.fraction is None else 2.5)
 
 
 def check_size(solver: str, n: int, d: int, count: int) -> None:

@@ -1,7 +1,10 @@
 """The eigenvectors of XᵀX: one symmetric product, judged, and refined if it falls short."""
 
+import functools
+
 from anypca._backend import Array, backend_of, step
 from anypca._contract import Tolerance
+from anypca._linalg import chebyshev
 from anypca._linalg.basics import diagonal, nonzero
 from anypca._linalg.dense import eigh, graded_eigh, rounding_in
 from anypca._solvers import randomized
@@ -36,17 +39,17 @@ def _leading_pairs(scatter: Array, goal: Goal) -> tuple[Array, Array, int] | Non
         return None
     if not most or (goal.fraction is None and goal.count > most) or ops.is_traced(scatter):
         return None
-    wide = ops.cast(scatter, ops.wide)
     # Squaring the tolerance makes the directions, and not only the variances, right to it.
     tolerance = Tolerance(relative=goal.tolerance.relative**2, rounding=64 * ops.epsilon(ops.wide))
+    iterate = functools.partial(chebyshev.leading_eigenpairs, scatter)
     ritz, count = randomized.search(
-        lambda vectors: vectors @ wide, wide, goal, tolerance, patience=8, most=most
+        iterate, ops.cast(scatter[:1, :], ops.wide), goal, tolerance, most
     )
     return (ritz.values, ritz.vectors, count) if count and ops.holds(ritz.converged) else None
 
 
 def most_leading(size: int) -> int:
-    return size // 10 if size >= 512 else 0
+    return size // 6 if size >= 512 else 0
 
 
 @step

@@ -1,17 +1,19 @@
 """Block Krylov iteration on XᵀX from a random start, until the tolerance is met."""
 
+import functools
 import math
 from collections.abc import Callable
 
 from anypca._backend import Array, backend_of, step
 from anypca._contract import Tolerance
-from anypca._linalg.dense import orthonormalise
+from anypca._linalg.dense import householder_qr, orthonormalise
 from anypca._linalg.krylov import (
     MOST_PASSES,
     Ritz,
     Target,
     block_width,
     leading_eigenpairs,
+    narrow_width,
     start_block,
 )
 from anypca._linalg.spectrum import predict_count
@@ -27,7 +29,8 @@ def solve(
     ops = view.ops
     *stack, _, size = view.shape
     like = ops.xp.zeros((*stack, 1, size), dtype=view.dtype, device=ops.device)
-    ritz, count = search(view.product, like, goal, goal.tolerance, patience, most or goal.count)
+    iterate = functools.partial(krylov, view.product, patience=patience)
+    ritz, count = search(iterate, like, goal, goal.tolerance, most or goal.count)
     solution = _solution(ritz, count or 1, count is not None)
     return solution._replace(vectors=orthonormalise(solution.vectors))
 
@@ -36,33 +39,52 @@ def first_count(goal: Goal) -> int:
     return goal.count if goal.fraction is None else min(FIRST_GUESS, goal.count)
 
 
+def krylov(
+    product: Callable[[Array], Array], start: Array, target: Target, patience: float = MOST_PASSES
+) -> Ritz:
+    """Krylov iteration by the quickest block that is safe."""
+    ops = backend_of(start)
+    if start.ndim > 2:
+        # The small factorisations of a stack cost more than its products, so take some without.
+        for _ in range(3):
+            start = householder_qr(product(start))
+    elif not (ops.compiles or ops.on_gpu) and (
+        stride := narrow_width(target.count, start.shape[-1])
+    ):
+        ritz = leading_eigenpairs(product, start[-stride:, :], target, min(2 * patience, 20))
+        if ops.holds(ritz.converged):
+            return ritz
+    return leading_eigenpairs(product, start, target, patience)
+
+
 def search(
-    product: Callable[[Array], Array],
+    iterate: Callable[[Array, Target], Ritz],
     like: Array,
     goal: Goal,
     tolerance: Tolerance,
-    patience: float,
     most: int,
 ) -> tuple[Ritz, int | None]:
     """Leading eigenpairs of an operator on rows `like`, and how many of them the goal keeps.
 
-    For a fraction the block grows until that is reached. The count is None if it would pass `most`.
+    For a fraction, a rough look predicts the count, which then grows until the fraction is
+    reached. The count is None if it would pass `most`.
     """
     ops, size = backend_of(like), like.shape[-1]
-    count, found = first_count(goal), None
+    count, is_rough = first_count(goal), goal.fraction is not None
     while True:
-        start = start_block(like, block_width(count, size), goal.seed, found)
-        target = Target(count=count, tolerance=tolerance, graded=tolerance.floor > 0)
-        ritz = leading_eigenpairs(product, start, target, patience)
+        start = start_block(like, block_width(count, size), goal.seed)
+        wanted = tolerance._replace(relative=0.2) if is_rough else tolerance
+        ritz = iterate(start, Target(count=count, tolerance=wanted, graded=tolerance.floor > 0))
         if goal.fraction is None:
             return ritz, count
         values = ritz.values[:count]
-        if enough := goal.count_for(values):
+        enough = goal.count_for(values)
+        if enough and not is_rough:
             return ritz, enough
-        needed = min(predict_count(ops.to_numpy(values), goal.fraction, size), goal.count)
-        if needed > most or (patience < MOST_PASSES and not ops.holds(ritz.converged)):
+        needed = enough or min(predict_count(ops.to_numpy(values), goal.fraction, size), goal.count)
+        if needed > most or (most < goal.count and not ops.holds(ritz.converged)):
             return ritz, None
-        count, found = min(math.ceil(1.1 * needed) + 4, 8 * count, goal.count), ritz.vectors
+        count, is_rough = min(math.ceil(1.15 * needed) + 2, 16 * count, goal.count), False
 
 
 @step

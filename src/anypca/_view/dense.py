@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from typing import Any, Self
 
-from anypca._backend import Array, Backend, DType, Tree, backend_of, map_arrays, step
+from anypca._backend import Array, Backend, DType, Tree, backend_of, map_arrays, static, step
 from anypca._backend.portable import PRODUCT_TERMS, add
 from anypca._linalg.basics import nonzero, root
 from anypca._view.base import Centring, Columns, merge_factors
 from anypca._view.survey import Rows, row_bytes, subtract, survey
 
 _KEPT_BYTES = 16 * 2**20  # Data up to this size is centred once, not on every pass.
-_PRODUCT_ROWS = 512  # Enough for a quick product, yet in cache for the second one.
 
 
 class DenseSamples(Rows):
@@ -22,7 +21,8 @@ class DenseSamples(Rows):
         if is_small:
             return _centred_copy(self, centring)
         # The data stays outside the step, which under JAX would return a copy of it.
-        return _centring_terms(centring, self.weights)._replace(x=self.x)
+        is_near = centring.moderate and centring.remainder is None and self.weights is None
+        return _centring_terms(centring, self.weights)._replace(x=self.x, is_near=is_near)
 
 
 @step
@@ -60,6 +60,8 @@ class DenseView(Tree):
     roots: Array | None  # Of the weights.
     gain: Array  # Applied to the small results, which saves a pass over each block.
     squares: Array | None  # The diagonal of XᵀX, where the survey has found it.
+    # Whether only a mean is subtracted, so small that this can be done after a product.
+    is_near: bool = static(False)
 
     density = 1.0
 
@@ -91,11 +93,12 @@ class DenseView(Tree):
 
     @step
     def scatter(self) -> tuple[Array, Array]:
-        ops = self.ops
+        # Each block adds a d×d result, which is cheap only beside several times d rows.
+        ops, rows = self.ops, min(max(6 * self.shape[-1], 2048), 2 * PRODUCT_TERMS)
         if self.squares is not None:
-            return self.gain * self._reduce(ops.gram, PRODUCT_TERMS), self.squares
+            return self.gain * self._reduce(ops.gram, rows), self.squares
         scatter, squares = self._reduce(
-            lambda block: (ops.gram(block), ops.column_sums(block * block)), PRODUCT_TERMS
+            lambda block: (ops.gram(block), ops.column_dots(block, block)), rows
         )
         return self.gain * scatter, (self.gain * squares)[..., 0, :]
 
@@ -108,10 +111,32 @@ class DenseView(Tree):
 
     @step
     def product(self, vectors: Array) -> Array:
-        ops = self.ops
-        return self.gain * self._reduce(
-            lambda block: ops.inner(ops.matmul(block, vectors.mT), block), _PRODUCT_ROWS
+        ops, columns = self.ops, self.ops.copy(vectors.mT)
+        if self.is_near:
+            return self.gain * self._product_of_raw(columns).mT
+        return (
+            self.gain
+            * self._reduce(
+                lambda block: ops.inner(block, ops.matmul(block, columns)), ops.product_rows
+            ).mT
         )
+
+    def _product_of_raw(self, columns: Array) -> Array:
+        """With X = x - a·bᵀ, where one of a and b is the mean and the other ones, x is read as it is."""
+        ops, (n, d) = self.ops, self.shape[-2:]
+        ones = ops.xp.ones(
+            (n, 1) if self.mean.shape[-2] == 1 else (1, d), dtype=self.dtype, device=ops.device
+        )
+        left, right = (ones, self.mean) if self.mean.shape[-2] == 1 else (self.mean, ones)
+        shift = ops.inner(right.mT, columns)
+
+        def both_ways(block: Array, left: Array) -> tuple[Array, Array]:
+            block = ops.compact(ops.cast(block, self.dtype))
+            scores = ops.matmul(block, columns) - left * shift
+            return ops.inner(block, scores), ops.inner(left, scores)
+
+        images, sums = ops.reduce_blocks(both_ways, [self.x, left], self._rows(ops.product_rows))
+        return images - right.mT * sums
 
     @step
     def project(self, vectors: Array) -> Array:
@@ -120,13 +145,13 @@ class DenseView(Tree):
         return ops.map_blocks(
             lambda *operands: ops.matmul(self._block(*operands), vectors.mT),
             self._operands(),
-            self._rows(_PRODUCT_ROWS),
+            self._rows(ops.product_rows),
         )
 
     @step
     def factor(self) -> Array:
         n, d = self.shape[-2:]
-        if n <= 2 * d:
+        if n <= max(2 * d, 256):
             return self.ops.xp.sqrt(self.gain) * self._block(*self._operands())
         triangle = self._reduce(self.ops.triangle, max(PRODUCT_TERMS, 8 * d), merge_factors)
         return self.ops.xp.sqrt(self.gain) * triangle

@@ -65,7 +65,7 @@ def measure(
         if unit is not None:
             block = block / unit
         weighted = block if weights is None else block * (weights / rows.count)
-        return ops.column_sums(weighted), ops.column_sums(weighted * block)
+        return ops.column_sums(weighted), ops.column_dots(weighted, block)
 
     size = ops.block_rows(row_bytes(rows.x, dtype), least=32)
     offset, square = ops.reduce_blocks(sums, [rows.x, rows.weights], size)

@@ -10,7 +10,7 @@ from anypca._fitting.batches import Batch, read_batch
 from anypca._fitting.gatherer import Gatherer
 from anypca._view.base import Columns
 from anypca.sklearn._linear import LinearMethods
-from anypca.sklearn._validation import validated
+from anypca.sklearn._validation import check_parameters, validated
 
 # Above this width, rows that are at hand are fitted as they are, with no d×d moments.
 _MOST_MOMENTS = 4096
@@ -34,7 +34,7 @@ class IncrementalPCA(LinearMethods, decomposition.IncrementalPCA):
     """
 
     def fit(self, X: Any, y: Any = None) -> Self:
-        self._validate_params()
+        check_parameters(self)
         X = validated(self, X, reset=True)
         batch = read_batch(X, None, None).checked()
         self.batch_size_ = self.batch_size or 5 * batch.width
@@ -49,7 +49,7 @@ class IncrementalPCA(LinearMethods, decomposition.IncrementalPCA):
     def partial_fit(self, X: Any, y: Any = None, check_input: bool = True) -> Self:
         is_first = not hasattr(self, "n_samples_seen_")
         if is_first:
-            self._validate_params()
+            check_parameters(self)
         batch = read_batch(validated(self, X, reset=is_first), None, None).checked()
         if is_first:
             self._start(batch, first_rows=batch.used)

@@ -10,9 +10,9 @@ from sklearn.utils.validation import check_is_fitted
 
 import anypca
 from anypca._backend import Array
-from anypca._model.ridge import kernel_ridge
 from anypca._linalg.basics import nonzero
-from anypca.sklearn._validation import seed_of, validated, validated_scores
+from anypca._model.ridge import kernel_ridge
+from anypca.sklearn._validation import check_parameters, seed_of, validated, validated_scores
 
 
 class KernelPCA(decomposition.KernelPCA):
@@ -23,7 +23,7 @@ class KernelPCA(decomposition.KernelPCA):
     """
 
     def fit(self, X: Any, y: Any = None) -> Self:
-        self._validate_params()
+        check_parameters(self)
         if self.fit_inverse_transform and self.kernel == "precomputed":
             raise ValueError("Cannot fit_inverse_transform with a precomputed kernel.")
         X, kernel = validated(self, X, reset=True), self.kernel

@@ -10,7 +10,7 @@ from anypca._backend import Array, backend_of
 from anypca._backend.sparse import is_sparse
 from anypca._input.data import is_integer
 from anypca.sklearn._linear import LinearMethods
-from anypca.sklearn._validation import seed_of, validated
+from anypca.sklearn._validation import check_parameters, seed_of, validated
 
 _SOLVERS = {
     "auto": "auto",
@@ -29,7 +29,7 @@ class PCA(LinearMethods, decomposition.PCA):
     """
 
     def fit(self, X: Any, y: Any = None) -> Self:
-        self._validate_params()
+        check_parameters(self)
         X, k = validated(self, X, reset=True), self.n_components
         most = min(X.shape)
         if k is None and (

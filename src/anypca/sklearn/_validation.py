@@ -1,5 +1,6 @@
 """scikit-learn's checks of input, without their passes over the data."""
 
+import collections
 import numbers
 from typing import Any
 
@@ -11,6 +12,18 @@ from anypca._backend import Array, is_array
 
 # The core finds NaN and infinity at no cost.
 _OPTIONS = {"dtype": [np.float64, np.float32], "accept_sparse": True, "ensure_all_finite": False}
+_valid_settings: collections.deque[tuple[type, str]] = collections.deque(maxlen=64)
+
+
+def check_parameters(estimator: Any) -> None:
+    """scikit-learn's check, which costs as much as a small fit, made once for each plain setting."""
+    values = [getattr(estimator, name) for name in estimator._parameter_constraints]
+    if not all(isinstance(value, int | float | str | None) for value in values):
+        return estimator._validate_params()
+    setting = (type(estimator), repr(values))
+    if setting not in _valid_settings:
+        estimator._validate_params()
+        _valid_settings.append(setting)
 
 
 def validated(estimator: Any, X: Any, reset: bool) -> Array:
