@@ -105,9 +105,9 @@ def test_from_a_model_of_another_library(lib):
 
 
 def test_bad_use(lib):
-    with pytest.raises(ValueError, match="12 features.*11"):
+    with pytest.raises(ValueError, match=r"12 features.*11"):
         PCA(11, 4).fit(lib(X))
-    with pytest.raises(ValueError, match="1 features.*12"):
+    with pytest.raises(ValueError, match=r"1 features.*12"):
         PCA(12, 4).fit(lib(X))(lib(X[:, :1]))
     with pytest.raises(ValueError, match="between 1 and in_features = 12"):
         PCA(12, 13)

@@ -135,7 +135,7 @@ def test_bad_streams():
         anypca.fit_stream([X[:0]], 2)
     with pytest.raises(ValueError, match="at least 2 rows"):
         anypca.moments(X[:1]).fit()
-    with pytest.raises(ValueError, match="1 features.*12"):
+    with pytest.raises(ValueError, match=r"1 features.*12"):
         anypca.moments(X) + anypca.moments(X[:, :1])
     with pytest.raises(TypeError, match="single array to fit"):
         anypca.fit_stream(X, 2)
@@ -154,7 +154,7 @@ def test_a_smaller_tol_than_the_moments_were_taken_for_warns():
 def test_a_very_wide_stream_needs_reread(lib):
     x = planted(60, 17_000, 1 / np.arange(1, 40), dtype=np.float32, mean=1e3)
     batches = [lib(batch) for batch in np.split(x, 3)]
-    with pytest.raises(MemoryError, match="17,000 × 17,000.*reread=True"):
+    with pytest.raises(MemoryError, match=r"17,000 × 17,000.*reread=True"):
         anypca.fit_stream(batches, 3)
     assert_contract(lib, anypca.fit_stream(batches, 3, reread=True), x)
 

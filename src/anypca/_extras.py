@@ -9,6 +9,6 @@ def require(module: str, extra: str) -> Any:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
-            f"this part of anypca needs {error.name}: pip install 'anypca[{extra}]'",
+            f'this part of anypca needs {error.name}: run pip install ".[{extra}]" in its source',
             name=error.name,
         ) from error

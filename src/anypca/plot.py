@@ -98,13 +98,14 @@ def biplot(
     shown = np.argsort(-lengths, kind="stable")[:max_features]
     radius = abs(ax.dataLim.get_points()).max() or 1.0
     stretch = 0.8 * radius / (lengths.max() or 1.0)
-    ax.set(
-        xlim=(-1.25 * radius, 1.25 * radius), ylim=(-1.05 * radius, 1.05 * radius), aspect="equal"
-    )
+    tips, labels = stretch * loadings[shown], [_shortened(str(names[i])) for i in shown]
+    ends = tips[:, 0] + np.sign(tips[:, 0]) * radius * (0.1 + 0.038 * np.char.str_len(labels))
+    ax.set_xlim(min(-1.05 * radius, *ends), max(1.05 * radius, *ends))
+    ax.set(ylim=(-1.05 * radius, 1.05 * radius), aspect="equal")
     scale = (lambda score: score / stretch, lambda loading: loading * stretch)
     for axis in (ax.secondary_xaxis("top", scale), ax.secondary_yaxis("right", scale)):
         axis.tick_params(colors=_GREY, labelsize="small")
-    _draw_arrows(ax, stretch * loadings[shown], [str(names[i]) for i in shown], 0.075 * radius)
+    _draw_arrows(ax, tips, labels, 0.075 * radius)
     return ax
 
 
@@ -159,7 +160,7 @@ def _colours_and_key(ax: Any, color: Any, n: int) -> np.ndarray:
             return _mpl.colors.to_rgba_array(palette)[classes, :3]
         if not is_number:
             raise ValueError(
-                f"color has {len(labels)} different labels; at most {_MOST_CLASSES} can be told apart"
+                f"color has {len(labels)} labels; at most {_MOST_CLASSES} can be told apart"
             )
     mapping = _mpl.cm.ScalarMappable(cmap=_mpl.colormaps["viridis"].with_extremes(bad="0.8"))
     colours = mapping.to_rgba(np.ma.masked_invalid(values))[:, :3]
@@ -212,7 +213,7 @@ def _draw_arrows(ax: Any, tips: np.ndarray, names: list[str], line_height: float
                 arrowprops={"arrowstyle": "-|>", "color": "0.15", "shrinkA": 0, "shrinkB": 0},
             )
             ax.annotate(
-                names[i] if len(names[i]) <= 28 else names[i][:27] + "…",
+                names[i],
                 tips[i],
                 (tips[i, 0] + side * 0.6 * line_height, height),
                 ha="left" if side > 0 else "right",
@@ -227,6 +228,10 @@ def _draw_arrows(ax: Any, tips: np.ndarray, names: list[str], line_height: float
                     "relpos": (side < 0, 0.5),
                 },
             )
+
+
+def _shortened(name: str) -> str:
+    return name if len(name) <= 22 else name[:21] + "…"
 
 
 def _spread(heights: np.ndarray, gap: float) -> np.ndarray:

@@ -191,7 +191,7 @@ class Backend:
     def working_on(self, size: int) -> contextlib.AbstractContextManager[Any]:
         """The context for a whole job on data of `size` bytes."""
         if size > self.block_bytes:
-            # Once glibc has freed a buffer this large, it reuses blocks instead of mapping each anew.
+            # Once glibc has freed a buffer this large, it stops mapping each block anew.
             np.empty(31 * MEGABYTE, np.uint8)
         return contextlib.nullcontext()
 
@@ -309,7 +309,7 @@ class Backend:
         return getattr(self.xp.linalg, name)(a, **options)
 
     def is_definite(self, a: Array) -> bool:
-        """Whether a symmetric matrix is known to be positive definite. This waits for the device."""
+        """Whether a symmetric matrix is positive definite. This waits for the device."""
         return bool(self.holds(self.factorise("eigvalsh", a) > 0))
 
     def triangle(self, a: Array) -> Array:

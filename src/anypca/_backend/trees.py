@@ -9,7 +9,7 @@ from anypca._backend.dispatch import backend_of, is_array
 T = TypeVar("T")
 
 
-def static(default: Any = dataclasses.MISSING) -> Any:
+def static(*, default: Any = dataclasses.MISSING) -> Any:
     """Declare a field that holds no array, and so stays a constant under tracing."""
     return dataclasses.field(default=default, metadata={"static": True})
 

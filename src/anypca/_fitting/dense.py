@@ -58,12 +58,12 @@ def _fit_plain(
     if x.ndim == 2 or x.shape[0] <= size or ops.on_gpu or ops.compiles:
         return fit_samples(samples, center, standardize, plan, refuse)
 
+    def fit_part(start: int) -> Model:
+        part = map_arrays(lambda a: a[start : min(start + size, x.shape[0]), ...], samples)
+        return fit_samples(part, center, standardize, plan, refuse)
+
     def fit_parts(starts: Sequence[int]) -> list[Model]:
-        parts = (
-            map_arrays(lambda a, i=i: a[i : min(i + size, x.shape[0]), ...], samples)
-            for i in starts
-        )  # type: ignore[misc]
-        return [fit_samples(part, center, standardize, plan, refuse) for part in parts]
+        return list(map(fit_part, starts))
 
     shares = ops.spread_over_threads(fit_parts, range(0, x.shape[0], size), 8 * _STACK_PART)
     models = [model for share in shares for model in share]
@@ -76,12 +76,17 @@ def _fit_ruled(
 ) -> Model:
     """Solve with gradients stopped, then add their first-order effect."""
     ops, ddof = samples.ops, plan.request.ddof
-    check_size("svd", *samples.x.shape[-2:], plan.rank)
-    frozen, *options = map_arrays(ops.stop_gradient, (samples, center, standardize))
+    check_size("svd", samples.x.shape[-2], samples.x.shape[-1], plan.rank)
+    frozen, fixed_center, fixed_scale = map_arrays(
+        ops.stop_gradient, (samples, center, standardize)
+    )
     columns = checked_survey(frozen, standardize is True, refuse)
     # A component's derivative has a term for each of the others, so all are solved for.
     whole, solver = solve(
-        frozen, centring_for(columns, *options, ddof), plan, plan.goal.with_count(plan.rank)
+        frozen,
+        centring_for(columns, fixed_center, fixed_scale, ddof),
+        plan,
+        plan.goal.with_count(plan.rank),
     )
     count = plan.goal.count_for(whole.values) or plan.goal.count
     solution = leading_part(whole.values, whole.vectors, count, samples.dtype)

@@ -236,6 +236,6 @@ def _arrays(expansion: Expansion, kernel: Kernel, x: Array, columns: Columns) ->
         "centre": expansion.centre,
         "slopes": slopes,
         "mean": columns.mean[0, :],
-        "mean_remainder": columns.remainder[0, :],
+        "mean_remainder": ops.xp.reshape(columns.remainder, (-1,)),
         "scale": ops.xp.ones_like(columns.mean[0, :]),
     }

@@ -33,11 +33,13 @@ class Moments(Tree):
     # sizes are kept apart, largest first. Otherwise there is one, or none.
     digests: tuple[Digest, ...] = ()
     rows: float = 0.0  # Of nonzero weight.
-    is_single: bool = static(True)  # Whether the data is fitted in float32.
-    error: float = static(0.0)  # The relative error that rounding may have left in a variance.
-    feature_axis: int | None = static(None)
-    feature_names: Names | None = static(None)
-    frame_library: str | None = static(None)
+    is_single: bool = static(default=True)  # Whether the data is fitted in float32.
+    error: float = static(
+        default=0.0
+    )  # The relative error that rounding may have left in a variance.
+    feature_axis: int | None = static(default=None)
+    feature_names: Names | None = static(default=None)
+    frame_library: str | None = static(default=None)
 
     @property
     def n_samples(self) -> float:
@@ -77,10 +79,10 @@ class Moments(Tree):
         labels = (self.feature_axis, self.feature_names, self.frame_library)
         request = Request(n_components, solver, ddof, tol, seed, *labels)
         ops, d = self._ops(), self.n_features or 0
-        plan, *options = plan_for(
+        plan, center, standardize = plan_for(
             request, self.rows, self.n_samples, d, ops, self._dtype(ops), center, standardize
         )
-        return self._fit(*options, plan)
+        return self._fit(center, standardize, plan)
 
     def to(self, like: Any) -> Self:
         """The same moments in the library and on the device of `like`, and at most as precise."""

@@ -42,7 +42,7 @@ def fit_stream(
     The other arguments are those of `fit`. If a batch is bad, the error's `moments` attribute
     holds the statistics of the batches before it.
     """
-    options = {"solver": solver, "ddof": ddof, "tol": tol, "seed": seed}
+    options: dict[str, Any] = {"solver": solver, "ddof": ddof, "tol": tol, "seed": seed}
     request = Request(n_components, feature_axis=feature_axis, **options)
     stream = Stream(batches, weights, request.feature_axis, progress)
     if reread and iter(batches) is batches:

@@ -102,7 +102,8 @@ def is_integer(value: object) -> bool:
 def check_row_count(n: int, shape: tuple[int, ...]) -> None:
     if n < 2 or 0 in shape:
         raise ValueError(
-            f"x has shape {tuple(shape)}, with {n} sample(s), but PCA needs (n, d) with at least 2 rows"
+            f"x has shape {tuple(shape)}, with {n} sample(s), but PCA needs (n, d) "
+            "with at least 2 rows"
         )
 
 

@@ -99,7 +99,7 @@ def solve(operator: Operator, goal: Goal) -> tuple[Expansion, str, Array]:
 
 def solve_with_gradient(operator: Operator, goal: Goal) -> tuple[Expansion, str, Array]:
     """Solve with gradients stopped, then add their first-order effect."""
-    ops, n = operator.ops, operator.x.shape[0]
+    n = operator.x.shape[0]
     check_size(n, n)
     values, vectors = _all_pairs(operator)
     count = goal.count_for(values) or goal.count

@@ -22,7 +22,7 @@ class Kernel(Tree):
     degree: float = static()
     coef0: float = static()
     # For rbf, the digits that ‖a‖² - 2a·b + ‖b‖² cancels. None where that cannot be read.
-    digits_lost: int | None = static(None)
+    digits_lost: int | None = static(default=None)
 
     @property
     def ops(self) -> Backend:

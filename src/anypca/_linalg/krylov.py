@@ -126,7 +126,7 @@ def leading_eigenpairs(
 
 
 def _may_miss_copies(ritz: Ritz, stride: int) -> bool:
-    """A block finds no more copies of an eigenvalue than it has rows. Half that many is a warning."""
+    """A block finds at most one copy of an eigenvalue per row. Half as many is a warning."""
     values, span = ritz.ops.to_numpy(ritz.values), stride // 2
     return not (values[-1] > 1e-6 * values[0] and np.all(values[span:] < 0.97 * values[:-span]))
 
@@ -136,7 +136,7 @@ def _is_hopeless(history: list[float], patience: float) -> bool:
         return True
     if len(history) < 3 or patience >= MOST_PASSES:
         return False
-    # Convergence speeds up as the basis grows, so credit the next passes with more than the best rate.
+    # Convergence speeds up as the basis grows, so expect better than the best rate so far.
     rate = max(math.log(a / b) for a, b in zip(history[-3:], history[-2:], strict=False) if b > 0)
     return math.log(history[-1]) > 1.2 * rate * patience
 

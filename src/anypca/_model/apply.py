@@ -56,7 +56,7 @@ def apply(
     target: Side,
     check: bool = True,
 ) -> Any:
-    """`function(model, rows)` for any input. Unless `check` is off, NaN and infinity are refused."""
+    """`function(model, rows)` for any input. With `check`, NaN and infinity are refused."""
     data = Data(x, source.names_to_match(x))
     shape = tuple(data.array.shape)
     axis = model.feature_axis if feature_axis is None and len(shape) > 1 else feature_axis

@@ -23,7 +23,7 @@ class KernelModel(Spectrum):
     shift: Array
     centre: Array  # The mean in feature space, as weights of the rows.
     slopes: Array | None  # Of the training rows against their scores, by least squares.
-    given_gamma: float | None = static(None)
+    given_gamma: float | None = static(default=None)
 
     @property
     def kernel(self) -> str | Callable[[Array, Array], Array]:
@@ -64,7 +64,7 @@ class KernelModel(Spectrum):
         return self._restore(z, offsets, self.coefficients.shape[-1])
 
     def _climb(self, start: Array, scores: Array) -> Array:
-        """Mika's fixed point: move each point so that its image nears the one the scores describe."""
+        """Mika's fixed point: move each point until its image is nearest to the scores'."""
         ops, xp = self.ops, self.ops.xp
         rows = self._centre(self.rows)
         matrix = self.similarity._replace(origin=0 * self.similarity.origin).against(rows)

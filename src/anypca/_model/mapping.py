@@ -16,8 +16,8 @@ class Mapping(Tree):
     mean: Array
     mean_remainder: Array  # What rounding took from `mean`: it matters far from the origin.
     scale: Array
-    feature_axis: int | None = static(None)
-    feature_names: Names | None = static(None)
+    feature_axis: int | None = static(default=None)
+    feature_names: Names | None = static(default=None)
 
     @property
     def ops(self) -> Backend:

@@ -24,7 +24,7 @@ class Model(Spectrum):
     leftover_norm: Array  # As `total_norm`, for the components not kept.
     # Zero, but carries the gradient that tied components cannot. Absent if none is wanted.
     ties: Array | None = None
-    frame_library: str | None = static(None)
+    frame_library: str | None = static(default=None)
 
     @property
     def loadings(self) -> Any:

@@ -80,7 +80,8 @@ class Spectrum(Mapping):
         count = knee(np.sqrt(shares), self.max_components)
         if unseen and count == self.n_components and shares[-1] > self.floor / 8:
             raise ValueError(
-                f"the elbow may lie beyond the {self.n_components} components kept; fit again with more"
+                f"the elbow may lie beyond the {self.n_components} components kept; "
+                "fit again with more"
             )
         return max(count, 1)
 

@@ -13,7 +13,7 @@ class Columns(Tree):
     mean: Array
     remainder: Array | None  # What rounding took from `mean`, if that matters beside the spread.
     spread: Array  # The root mean square deviation from the mean.
-    moderate: bool = static(False)  # Known to be finite, and safe to square unscaled.
+    moderate: bool = static(default=False)  # Known to be finite, and safe to square unscaled.
 
     @property
     def ops(self) -> Backend:
@@ -76,7 +76,7 @@ class Centring(Tree):
     scale: Array | None
     spread: Array  # The root mean square of each feature once centred and scaled.
     size: Array  # The norm of `spread`: the root mean square length of a row.
-    moderate: bool = static(False)
+    moderate: bool = static(default=False)
 
     @property
     def ops(self) -> Backend:

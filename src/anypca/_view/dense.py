@@ -1,5 +1,6 @@
 """Dense data, centred one block at a time."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -61,14 +62,14 @@ class DenseView(Tree):
     gain: Array  # Applied to the small results, which saves a pass over each block.
     squares: Array | None  # The diagonal of XᵀX, where the survey has found it.
     # Whether only a mean is subtracted, so small that this can be done after a product.
-    is_near: bool = static(False)
+    is_near: bool = static(default=False)
 
     density = 1.0
 
     @classmethod
     def of(cls, x: Array, gain: Array, squares: Array | None = None) -> Self:
         """The view of rows that are already centred."""
-        terms = dict.fromkeys(("mean", "remainder", "divisor", "roots"))
+        terms: dict[str, Any] = dict.fromkeys(("mean", "remainder", "divisor", "roots"))
         return cls(x=x, gain=gain, squares=squares, **terms)
 
     @property
@@ -113,7 +114,7 @@ class DenseView(Tree):
     def product(self, vectors: Array) -> Array:
         ops, columns = self.ops, self.ops.copy(vectors.mT)
         if self.is_near:
-            return self.gain * self._product_of_raw(columns).mT
+            return self.gain * self._product_of_raw(columns, self.mean).mT
         return (
             self.gain
             * self._reduce(
@@ -121,13 +122,12 @@ class DenseView(Tree):
             ).mT
         )
 
-    def _product_of_raw(self, columns: Array) -> Array:
-        """With X = x - a·bᵀ, where one of a and b is the mean and the other ones, x is read as it is."""
+    def _product_of_raw(self, columns: Array, mean: Array) -> Array:
+        """The product for X = x - left·right, which reads x as it is."""
         ops, (n, d) = self.ops, self.shape[-2:]
-        ones = ops.xp.ones(
-            (n, 1) if self.mean.shape[-2] == 1 else (1, d), dtype=self.dtype, device=ops.device
-        )
-        left, right = (ones, self.mean) if self.mean.shape[-2] == 1 else (self.mean, ones)
+        ones = functools.partial(ops.xp.ones, dtype=self.dtype, device=ops.device)
+        is_row = mean.shape[-2] == 1  # In a transposed view the mean is a column.
+        left, right = (ones((n, 1)), mean) if is_row else (mean, ones((1, d)))
         shift = ops.inner(right.mT, columns)
 
         def both_ways(block: Array, left: Array) -> tuple[Array, Array]:

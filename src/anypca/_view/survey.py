@@ -44,9 +44,11 @@ def survey(rows: Rows, exact: bool) -> Columns:
         return chosen._replace(count=rows.count)
     if verdict:
         return columns._replace(count=rows.count, remainder=None, moderate=True)
-    columns, sound = measure(rows, columns.mean, None, exact)
-    if ops.holds(sound):
-        return columns._replace(count=rows.count, moderate=True)
+    # Weights have cost a wait for the device already, and on a GPU passes are cheaper than waits.
+    if rows.weights is None or not ops.on_gpu:
+        columns, sound = measure(rows, columns.mean, None, exact)
+        if ops.holds(sound):
+            return columns._replace(count=rows.count, moderate=True)
     return _survey_carefully(rows)._replace(count=rows.count)
 
 

@@ -90,7 +90,7 @@ def _pca(package: str, x: Any, k: float, **options: Any) -> Any:
     return backend_of(x).xp.stack([estimator.fit(problem).explained_variance_ for problem in x])
 
 
-def _kernel_pca(x: Any, k: int) -> Any:
+def _kernel_pca(x: Any, k: float) -> Any:
     options = {
         "kernel": "rbf",
         "gamma": kernel_gamma(x),

@@ -13,7 +13,7 @@ from anypca._extras import require
 _BLOCK = 2**22
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True)
 class Workload:
     """Unless `data` is given, the j-th variance falls as 1/j^decay in a rotated basis, and the
     mean is about as large as the spread."""
@@ -25,7 +25,7 @@ class Workload:
     outliers: int = 0  # Columns made 100 times as large.
     filled: float = 1.0  # Below 1 the data is sparse.
     kernel: bool = False  # Whether to fit an rbf kernel.
-    data: np.ndarray | None = None
+    data: np.ndarray | None = dataclasses.field(default=None, compare=False, repr=False)
 
     @classmethod
     def from_file(cls, path: str | Path, k: int | float) -> Self:

@@ -33,6 +33,8 @@ class IncrementalPCA(LinearMethods, decomposition.IncrementalPCA):
     Batches may be of any size. The fit is solved when an attribute or method next needs it.
     """
 
+    _seen: Any  # A Gatherer, or None after a fit that kept no statistics.
+
     def fit(self, X: Any, y: Any = None) -> Self:
         check_parameters(self)
         X = validated(self, X, reset=True)
@@ -77,7 +79,7 @@ class IncrementalPCA(LinearMethods, decomposition.IncrementalPCA):
         if k > batch.width:
             raise ValueError(f"n_components={k} invalid for n_features={batch.width}")
         self.n_components_, self.n_samples_seen_ = k, 0
-        self._seen: Any = Gatherer()
+        self._seen = Gatherer()
 
     def _add(self, batch: Batch) -> Self:
         if self._seen is None:
@@ -88,7 +90,7 @@ class IncrementalPCA(LinearMethods, decomposition.IncrementalPCA):
         self._seen.add(batch)
         self.n_samples_seen_ += batch.used
         for name in _SOLVED:
-            vars(self).pop(name, None)
+            self.__dict__.pop(name, None)
         return self
 
     def _solve(self) -> None:

@@ -16,7 +16,7 @@ _valid_settings: collections.deque[tuple[type, str]] = collections.deque(maxlen=
 
 
 def check_parameters(estimator: Any) -> None:
-    """scikit-learn's check, which costs as much as a small fit, made once for each plain setting."""
+    """scikit-learn's check, which costs as much as a small fit, made once for each setting."""
     values = [getattr(estimator, name) for name in estimator._parameter_constraints]
     if not all(isinstance(value, int | float | str | None) for value in values):
         return estimator._validate_params()

@@ -182,7 +182,8 @@ class PCA(Layer):
         return layer
 
     def extra_repr(self) -> str:
-        return f"{self.in_features}, {self.n_components}, whiten={self.whiten!r}, feature_axis={self.feature_axis}"
+        sizes = f"{self.in_features}, {self.n_components}"
+        return f"{sizes}, whiten={self.whiten!r}, feature_axis={self.feature_axis}"
 
     def __getattr__(self, name: str) -> Any:
         if (

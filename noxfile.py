@@ -1,0 +1,70 @@
+"""`nox` runs what CI runs. `nox --list` shows the rest."""
+
+import shutil
+from pathlib import Path
+
+import nox
+
+nox.options.default_venv_backend = "venv"
+nox.options.reuse_venv = "yes"
+
+TORCH = "torch==2.13.0"
+# Each test process takes a core, so their libraries get one thread each.
+ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+FIT = "import anypca; print(anypca.fit([[1, 2], [3, 5], [4, 4]]))"
+
+
+@nox.session
+def lint(session):
+    session.install("ruff")
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+
+
+@nox.session
+def types(session):
+    session.install("mypy", "-e", ".")
+    session.run("mypy")
+
+
+@nox.session
+def tests(session):
+    """The tests on every CPU backend, and the benchmarks at small sizes."""
+    session.install(TORCH, "-e", ".[test]")
+    session.run("pytest", "-n", "auto", *session.posargs, env=ONE_THREAD)
+    session.run("pytest", "benchmarks", "--small", "--benchmark-disable", "-q", env=ONE_THREAD)
+
+
+@nox.session(reuse_venv=False)
+def wheel(session):
+    """The built wheel, with no extras, outside the checkout."""
+    folder = Path(session.create_tmp()).resolve()
+    session.run("python", "-m", "pip", "wheel", "--no-deps", "--wheel-dir", str(folder), ".")
+    session.install(*map(str, folder.glob("*.whl")))
+    session.chdir(folder)
+    session.run("python", "-c", FIT)
+
+
+@nox.session(default=False)
+def benchmarks(session):
+    session.install(TORCH, "dask-ml", "-e", ".[test]")
+    session.run("pytest", "benchmarks", *session.posargs)
+
+
+@nox.session(default=False)
+def examples(session):
+    """Every example, including those that download a model. Redraws the docs' pictures."""
+    session.install(TORCH, "transformers", "-e", ".[test]")
+    scripts = sorted(Path("examples").resolve().glob("*.py"))
+    session.chdir("docs/images")
+    for script in scripts:
+        session.run("python", str(script))
+
+
+@nox.session(default=False)
+def gpu(session):
+    """The same tests on torch-CUDA, CuPy and JAX-GPU."""
+    if not shutil.which("nvidia-smi"):
+        session.skip("there is no NVIDIA GPU: nvidia-smi was not found")
+    session.install(TORCH, "jax[cuda13]", "cupy-cuda13x", "-e", ".[test]")
+    session.run("pytest", "--gpu", "-n", "4", *session.posargs)

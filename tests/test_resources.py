@@ -1,0 +1,100 @@
+"""Memory, threads and imports."""
+
+import ast
+import subprocess
+import sys
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from threadpoolctl import threadpool_info, threadpool_limits
+
+import anypca
+
+SOURCE = Path(anypca.__file__).parent
+# A module may import from its own layer and those after it.
+LAYERS = [
+    {"__init__", "bench", "plot", "sklearn", "torch"},
+    {"_saving"},
+    {"_fitting"},
+    {"_model"},
+    {"_kernel"},
+    {"_solvers"},
+    {"_view", "_input"},
+    {"_linalg"},
+    {"_contract"},
+    {"_backend", "_extras"},
+]
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield node.module
+
+
+def test_imports_point_down_and_only_the_backend_names_a_library():
+    depth = {name: i for i, layer in enumerate(LAYERS) for name in layer}
+    for path in SOURCE.rglob("*.py"):
+        part = path.relative_to(SOURCE).parts[0].removesuffix(".py")
+        for top, *rest in (name.split(".") for name in imports(path)):
+            if top == "anypca":
+                assert depth[rest[0] if rest else "__init__"] >= depth[part], path
+            elif top in ("torch", "jax", "cupy", "cupyx", "scipy"):
+                assert part in ("_backend", "torch"), path
+
+
+def run_python(code):
+    return subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, cwd=SOURCE.parent
+    )
+
+
+def test_fitting_numpy_imports_no_framework():
+    code = "import sys, anypca; anypca.fit([[1, 2], [3, 5]]); print(*sys.modules)"
+    loaded = set(run_python(code).stdout.split())
+    assert "numpy" in loaded
+    assert not loaded & {"torch", "jax", "scipy", "sklearn", "pandas", "dask", "matplotlib", "tqdm"}
+
+
+def test_a_missing_extra_gets_its_install_command():
+    code = "import sys; sys.modules['matplotlib'] = None; import anypca; anypca.plot"
+    assert 'pip install ".[plot]"' in run_python(code).stderr
+
+
+@pytest.mark.parametrize("shape", [(250_000, 600), (600, 250_000)])
+def test_a_memory_map_is_never_held_whole(shape, tmp_path):
+    x = np.lib.format.open_memmap(tmp_path / "x.npy", "w+", np.uint8, shape)
+    x[::3, ::2], x[::5, 1::3] = 200, 90
+    tracemalloc.start()
+    _, scores = anypca.fit_transform(x, 2)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert scores.shape == (shape[0], 2)
+    assert peak < 140e6  # Less than the file, and a quarter of it as floats.
+
+
+def test_threads_give_the_same_fit_and_restore_the_limit():
+    rng = np.random.default_rng(0)
+    x = (rng.normal(size=(60_000, 100)) / np.arange(1, 101)).astype(np.float32)
+    exact = np.linalg.eigvalsh(np.cov(x.T))[:-6:-1]
+
+    def fit(solver):
+        return anypca.fit_transform(x, 5, solver=solver)[1].var(0, ddof=1, dtype=float)
+
+    with threadpool_limits(2), ThreadPoolExecutor(3) as pool:
+        before = threadpool_info()
+        results = [fit("auto"), *pool.map(fit, ["auto", "randomized", "svd"] * 3)]
+        assert threadpool_info() == before
+    np.testing.assert_allclose(results, np.tile(exact, (10, 1)), rtol=1e-4)
+
+
+def test_a_limit_of_one_thread_starts_none(monkeypatch):
+    monkeypatch.setattr("threading.Thread.start", lambda _: pytest.fail("a thread was started"))
+    x = np.random.default_rng(0).random((60_000, 100), np.float32)
+    with threadpool_limits(1):
+        assert anypca.fit(x, 5).n_components == 5
