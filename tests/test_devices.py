@@ -58,6 +58,13 @@ def test_the_gpu_routes_meet_the_contract(as_gpu, case):
     assert_contract(as_gpu, anypca.fit(as_gpu(x), k), x)
 
 
+@pytest.mark.filterwarnings("ignore:Sparse .* is in beta")
+@pytest.mark.parametrize("solver", ["covariance", "randomized"])
+def test_sparse_data_on_the_gpu_routes(as_gpu, solver):
+    x = X * (np.random.default_rng(0).random(X.shape) < 0.3)
+    assert_contract(as_gpu, anypca.fit(as_gpu(x).to_sparse_csr(), 3, solver=solver), x)
+
+
 def test_streams_kernels_and_layers_on_the_gpu_routes(as_gpu):
     x, k = HARD["ill_conditioned_tall"](np.float32)
     assert_contract(as_gpu, sum(map(anypca.moments, as_gpu(x).split(500))).fit(k), x)

@@ -65,3 +65,14 @@ def test_jax_rows_are_not_gathered(axis_type, solver):
     program = jax.jit(lambda x: anypca.fit(x, 4, solver=solver)).lower(sharded).compile().as_text()
     assert "all-reduce" in program
     assert "all-gather" not in program
+
+
+def test_jax_arrays_from_another_device_are_moved():
+    import jax
+
+    lib, elsewhere = backends.load("jax"), jax.devices("cpu")[0]
+    first, second = lib(X[:100]), jax.device_put(X[100:].astype(np.float32), elsewhere)
+    assert_contract(lib, (anypca.moments(first) + anypca.moments(second)).fit(4), X)
+    assert_contract(lib, anypca.fit_stream([first, second], 4), X)
+    model = anypca.fit(first, 4, weights=abs(second[:, 0]), center=second[0])
+    assert_contract(lib, model, X[:100], weights=abs(X[100:, 0]), center=X[100])

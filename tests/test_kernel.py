@@ -1,5 +1,7 @@
 """Kernel PCA, against scikit-learn's dense float64 solver and the definition."""
 
+import contextlib
+
 import numpy as np
 import pytest
 from oracle import everyday, reference
@@ -86,7 +88,8 @@ def test_linear_kernel_is_plain_pca_with_null_components_beyond_the_rank(lib):
     lib.assert_close(model.explained_variance, variances)
     lib.assert_close(model.explained_variance_ratio, variances / variances.sum())
     assert not lib.read(model.transform(lib(x)))[:, 6:].any()
-    lib.assert_close(model.inverse_transform(model.scores) - 1000, x - 1000, 1)
+    points = lib.read(model.inverse_transform(model.scores))
+    np.testing.assert_allclose(points, x, rtol=0, atol=1e-3 if lib.dtype == np.float32 else 1e-9)
 
 
 @pytest.mark.parametrize("landmarks", [None, 200])
@@ -94,7 +97,7 @@ def test_negative_eigenvalues_become_null(lib, landmarks):
     model = anypca.fit_kernel(lib(X), 200, kernel="sigmoid", gamma=0.3, landmarks=landmarks)
     values = centred_eigenvalues(np.tanh(0.3 * X @ X.T + 1))
     assert values[-1] < -1
-    lib.assert_close(model.singular_values**2, np.maximum(values, 0))
+    lib.assert_close(model.explained_variance, np.maximum(values, 0) / 199)
     assert not lib.read(model.transform(lib(NEW)))[:, -1].any()
 
 
@@ -112,7 +115,7 @@ def test_rings_are_separated_wherever_they_lie(lib, offset):
 def test_clusters_far_apart_beside_the_bandwidth(lib, distance):
     x = (X + distance * (np.arange(200) % 2)[:, None]).astype(lib.dtype)
     exact = centred_eigenvalues(np.exp(-0.1 * cdist(x, x, "sqeuclidean")))
-    lib.assert_close(anypca.fit_kernel(lib(x), 4, gamma=0.1).singular_values ** 2, exact[:4])
+    lib.assert_close(anypca.fit_kernel(lib(x), 4, gamma=0.1).explained_variance, exact[:4] / 199)
 
 
 def test_identical_rows(lib):
@@ -135,7 +138,8 @@ def test_fraction_of_the_trace(lib, n):
 def test_model_outlives_changes_to_the_training_array(lib, landmarks):
     x = lib(X)
     model = anypca.fit_kernel(x, 4, landmarks=landmarks)
-    x[...] = 0
+    with x.device if lib.name == "cupy" else contextlib.nullcontext():
+        x[...] = 0
     lib.assert_close(model.transform(lib(X)), lib.read(model.scores))
 
 
@@ -146,7 +150,7 @@ def test_landmarks_approach_the_exact_fit_and_report_the_rest(lib):
     rows, left_out = lib.read(model.rows), lib.read(model.trace_left_out)
     across = rbf_kernel(x, rows, gamma=0.02)
     approximation = across @ np.linalg.solve(rbf_kernel(rows, gamma=0.02), across.T)
-    lib.assert_close(model.singular_values**2, centred_eigenvalues(approximation)[:4])
+    lib.assert_close(model.explained_variance, centred_eigenvalues(approximation)[:4] / 999)
     assert left_out == pytest.approx(
         1 - centred_eigenvalues(approximation).sum() / values.sum(), rel=0.1
     )

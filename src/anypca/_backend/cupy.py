@@ -11,6 +11,7 @@ import cupy
 import cupyx
 import numpy as np
 
+from anypca._backend.numpy import NUMPY
 from anypca._backend.portable import MEGABYTE, Array, Backend, DType
 
 
@@ -27,6 +28,15 @@ class CupyBackend(Backend):
     def __init__(self, device: Any) -> None:
         super().__init__(xp, device)
 
+    def is_float(self, dtype: DType) -> bool:
+        return NUMPY.is_float(dtype)
+
+    def is_integer(self, dtype: DType) -> bool:
+        return NUMPY.is_integer(dtype)
+
+    def bits(self, dtype: DType) -> int:
+        return NUMPY.bits(dtype)
+
     def to_numpy(self, a: Array) -> np.ndarray:
         return cupy.asnumpy(a)
 
@@ -35,7 +45,8 @@ class CupyBackend(Backend):
             return cupy.asarray(np.array(a, dtype=dtype))
 
     def copy(self, a: Array) -> Array:
-        return a.copy()
+        with self.session():
+            return a.copy()
 
     @contextlib.contextmanager
     def session(self) -> Iterator[None]:

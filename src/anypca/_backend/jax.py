@@ -53,7 +53,12 @@ class JaxBackend(Backend):
         place = like.sharding
         if isinstance(place, NamedSharding):
             place = NamedSharding(place.mesh, PartitionSpec())
-        return jax.tree.map(lambda a: jax.device_put(a, place) if _is_array(a) else a, tree)
+
+        def move(a: Any) -> Any:
+            is_elsewhere = _is_array(a) and not self.is_traced(a) and a.devices() != like.devices()
+            return jax.device_put(a, place) if is_elsewhere else a
+
+        return jax.tree.map(move, tree)
 
     def copy(self, a: Array) -> Array:
         return jnp.array(a)  # On the CPU an array may share a NumPy array's memory.
@@ -128,6 +133,11 @@ class JaxBackend(Backend):
 
     def is_definite(self, a: Array) -> bool:
         return bool(self.holds(jnp.isfinite(jnp.linalg.cholesky(a))))
+
+    def factorise(self, name: str, a: Array, **options: Any) -> Any:
+        if name == "svd" and self.on_gpu:  # The default, Jacobi's method, is less accurate.
+            return lax.linalg.svd(a, algorithm=lax.linalg.SvdAlgorithm.QR, **options)
+        return super().factorise(name, a, **options)
 
     def _triangle(self, a: Array) -> Array:
         return jnp.linalg.qr(a, mode="r")

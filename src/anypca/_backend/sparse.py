@@ -20,7 +20,10 @@ def as_csr(x: Any) -> "Csr":
     """Any sparse matrix in canonical form. The caller's is left as it is."""
     if compat.is_torch_array(x):
         return TorchCsr.of(x)
-    return Csr.of(x)
+    if not compat.is_cupy_array(getattr(x, "data", None)):
+        return Csr.of(x)
+    with backend_of(x.data).session():
+        return Csr.of(x)
 
 
 def _module_of(x: object) -> Any:
@@ -95,12 +98,20 @@ class Csr:
         return self.native.T @ dense
 
     def transposed(self) -> Self:
-        return self.of(self.native.T)
+        with self.ops.session():
+            return self.of(self.native.T)
 
     def plus(self, other: Self) -> Self:
         return self.of(self.native + other.native)
 
     def gram(self) -> Array:
+        if not self.ops.on_gpu:
+            return self._sparse_gram()
+        # cuSPARSE holds all the terms of a product of two sparse matrices at once.
+        blocks = self.row_blocks(self.ops.block_rows(8 * self.shape[1]))
+        return self.ops.reduce_items(lambda b: b.transposed_times(b.dense()), blocks, 0)
+
+    def _sparse_gram(self) -> Array:
         return (self.native.T @ self.native).toarray()
 
     def dense(self) -> Array:
@@ -135,7 +146,7 @@ class TorchCsr(Csr):
     def plus(self, other: Self) -> Self:
         return self.of(self.native.to_sparse_coo() + other.native.to_sparse_coo())
 
-    def gram(self) -> Array:
+    def _sparse_gram(self) -> Array:
         return self.library.sparse.mm(
             *(m.to_sparse_coo() for m in (self._flipped, self.native))
         ).to_dense()

@@ -72,7 +72,7 @@ def read_batch(x: Any, weights: Any, feature_axis: int | None, names: Names | No
         read = read_weights(weights, shape, (), ops, data.precision)
         if not data.is_sparse:
             rows = ops.xp.reshape(ops.stop_gradient(rows), (math.prod(shape), rows.shape[-1]))
-        values = None if read.values is None else ops.stop_gradient(read.values)
+        values = None if read.values is None else ops.beside(ops.stop_gradient(read.values), rows)
     library = data.frame.library if data.frame else None
     return Batch(
         rows,

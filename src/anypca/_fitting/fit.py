@@ -81,7 +81,9 @@ def fit(
         if data.is_sparse:
             sparse = SparseSamples(rows, read.values, float(read.count), dtype)
             return fit_samples(sparse, center, standardize, plan, refuse)
-        samples = DenseSamples(x=rows, weights=read.values, count=read.count, dtype=dtype)
+        weights, center, standardize = ops.beside((read.values, center, standardize), rows)
+        count = ops.beside(read.count, rows)
+        samples = DenseSamples(x=rows, weights=weights, count=count, dtype=dtype)
         return fit_dense(samples, center, standardize, plan, refuse)
 
 

@@ -67,7 +67,7 @@ class Gatherer:
 
 
 def _kind(batch: Batch) -> tuple[object, ...]:
-    return batch.ops, batch.x.dtype, batch.weights is None
+    return batch.ops, getattr(batch.x, "device", None), batch.x.dtype, batch.weights is None
 
 
 def _copied(batch: Batch) -> Batch:

@@ -54,7 +54,8 @@ class Moments(Tree):
     @property
     def mean(self) -> Array:
         whole = self._whole()
-        return whole.ops.cast(whole.columns.mean[0, :], self._dtype(whole.ops))
+        with whole.ops.session():
+            return whole.ops.cast(whole.columns.mean[0, :], self._dtype(whole.ops))
 
     def covariance(self, ddof: float = 1) -> Array:
         whole = self._whole()
@@ -98,6 +99,7 @@ class Moments(Tree):
         ops, is_single = self._ops(), self.is_single and other.is_single
         with ops.session():
             other = self._aligned(other._converted(ops, is_single))
+            other = ops.beside(other, self.digests[0].matrix)
             digests = self._converted(ops, is_single).digests + other.digests
             return (self if self.feature_names else other)._replace(
                 digests=_merged(digests),
@@ -120,6 +122,7 @@ class Moments(Tree):
         whole = self._whole()
         ops, goal = whole.ops, plan.goal
         with ops.session():
+            center, standardize = ops.beside((center, standardize), whole.matrix)
             if not isinstance(standardize, bool):
                 standardize = ops.cast(standardize, ops.wide)
             centring = centring_for(whole.statistics(), center, standardize, plan.request.ddof)

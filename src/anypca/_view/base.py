@@ -110,7 +110,7 @@ def _centring_for(columns: Columns, center: Array, standardize: Array, ddof: flo
     if scale is not None:
         spread = spread / scale
     moderate = columns.moderate and center is True and scale is None
-    size = xp.sqrt(xp.vecdot(spread, spread))[..., None] if moderate else length(spread)
+    size = xp.sqrt(xp.sum(spread * spread, axis=-1, keepdims=True)) if moderate else length(spread)
     return Centring(
         count=None,
         mean=mean,

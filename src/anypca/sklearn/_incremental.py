@@ -105,5 +105,6 @@ class IncrementalPCA(LinearMethods, decomposition.IncrementalPCA):
             self._keep_with(anypca.fit(X, self.n_components_), batch.samples().survey(exact=True))
 
     def _keep_with(self, model: anypca.Model, columns: Columns) -> None:
-        self._keep(model)
-        self.var_ = model.ops.cast(columns.spread[0, :] ** 2, model.mean.dtype)
+        with model.ops.session():
+            self._keep(model)
+            self.var_ = model.ops.cast(columns.spread[0, :] ** 2, model.mean.dtype)

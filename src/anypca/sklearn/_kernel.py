@@ -41,8 +41,12 @@ class KernelPCA(decomposition.KernelPCA):
             coef0=self.coef0,
             seed=seed_of(self.random_state),
         )
-        ops = model.ops
-        count = model.n_components
+        with model.ops.session():
+            self._keep(model, X)
+        return self
+
+    def _keep(self, model: anypca.KernelModel, X: Any) -> None:
+        ops, count = model.ops, model.n_components
         if self.remove_zero_eig or self.n_components is None:
             count = int(ops.xp.count_nonzero(model.singular_values))
         self.model_ = model = model.truncate(max(count, 1))
@@ -52,7 +56,6 @@ class KernelPCA(decomposition.KernelPCA):
         if self.fit_inverse_transform:
             self._ridge = kernel_ridge(model.similarity, model.scores, model.rows, self.alpha)
             self.X_transformed_fit_, self.dual_coef_ = model.scores, self._ridge.coefficients
-        return self
 
     def fit_transform(self, X: Any, y: Any = None, **params: Any) -> Array:
         model = self.fit(X, **params).model_

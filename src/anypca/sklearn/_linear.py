@@ -42,7 +42,8 @@ class LinearMethods(TransformerMixin):
         self.mean_, self._mean_remainder = model.mean, model.mean_remainder
         # scikit-learn averages over min(n, d) - k directions, where the core takes d - k.
         rest = model.leftover_norm if k else model.total_norm
-        self.noise_variance_ = model._variance_of(rest) / max(model.max_components - k, 1)
+        with model.ops.session():
+            self.noise_variance_ = model._variance_of(rest) / max(model.max_components - k, 1)
         self._floor = model.floor
 
     def _model(self, variances: Array | None = None) -> Model:
@@ -50,6 +51,10 @@ class LinearMethods(TransformerMixin):
             raise NotFittedError(
                 f"This {type(self).__name__} instance is not fitted yet. Call 'fit' first."
             )
+        with backend_of(self.mean_).session():
+            return self._model_with(variances)
+
+    def _model_with(self, variances: Array | None) -> Model:
         mean, components = self.mean_, self.components_
         ops, d = backend_of(mean), mean.shape[0]
         if variances is None:
@@ -81,15 +86,16 @@ class LinearMethods(TransformerMixin):
         """The model whose variances are those of scikit-learn's `get_covariance`."""
         ops, noise = self._model().ops, self.noise_variance_
         variances = self.explained_variance_
-        excess = ops.xp.where(variances > noise, variances - noise, 0.0)
-        return self._model(noise + (excess * variances if self.whiten else excess))
+        with ops.session():
+            excess = ops.xp.where(variances > noise, variances - noise, 0.0)
+            return self._model(noise + (excess * variances if self.whiten else excess))
 
     def _matrix_power(self, power: int) -> Array:
         model = self._gaussian()
         ops, components = model.ops, model.components
-        if power < 0 and ops.holds(model._is_singular()):
-            raise np.linalg.LinAlgError("the covariance is singular: keep fewer components")
         with ops.session():
+            if power < 0 and ops.holds(model._is_singular()):
+                raise np.linalg.LinAlgError("the covariance is singular: keep fewer components")
             noise = model.noise_variance**power if model.n_components < model.n_features else 0.0
             within = ops.matmul(
                 components.mT * (model.explained_variance**power - noise), components

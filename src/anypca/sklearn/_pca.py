@@ -56,11 +56,12 @@ class PCA(LinearMethods, decomposition.PCA):
         densities = model._per_row(
             anypca.Model._log_likelihood, validated(self, X, reset=False), None
         )
-        return backend_of(densities).xp.where(densities == densities, densities, -math.inf)
+        with (ops := backend_of(densities)).session():
+            return ops.xp.where(ops.xp.isnan(densities), -math.inf, densities)
 
     def score(self, X: Any, y: Any = None) -> float:
         densities = self.score_samples(X)
-        return float(backend_of(densities).xp.mean(densities))
+        return float(backend_of(densities).to_numpy(densities).mean())
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
