@@ -126,3 +126,37 @@ def test_data_of_many_blocks(lib, shape, k):
     model, scores = anypca.fit_transform(lib(x), k)
     assert_contract(lib, model, x)
     lib.assert_close(scores, (x - x.mean(0, dtype=float)) @ lib.read(model.components).T)
+
+
+@pytest.mark.only("numpy", "torch", "strict", "cupy")
+@pytest.mark.parametrize("rank", [36, 45, 60])
+@pytest.mark.parametrize("decades", [3, 5, 7])
+def test_iterating_on_a_steep_spectrum_whose_rank_is_just_above_k(lib, rank, decades):
+    x = planted(500, 300, np.logspace(0, -decades, rank), rank, lib.dtype)
+    assert_contract(lib, anypca.fit(lib(x), 30, solver="randomized"), x)
+
+
+@pytest.mark.only("numpy", "torch", "strict", "cupy")
+@pytest.mark.parametrize("tol", [1e-2, 1e-4])
+def test_iterating_finds_a_variance_just_above_a_flat_spectrum(lib, tol):
+    x = np.linalg.qr(np.random.default_rng(0).normal(size=(900, 700)))[0].T
+    x[:3] *= 1 + 1.5 * tol
+    assert_contract(lib, anypca.fit(lib(x), 1, solver="randomized", tol=tol), x, tol=tol)
+
+
+@pytest.mark.only("numpy", "torch", "strict", "cupy")
+@pytest.mark.parametrize("seed", range(3))
+def test_iterating_gives_a_null_last_component_for_few_rows(lib, seed):
+    rng = np.random.default_rng(seed)
+    x = (rng.normal(size=(40, 90)) * 10 ** rng.uniform(-3, 3, 90)).astype(lib.dtype)
+    assert_contract(lib, anypca.fit_stream([lib(x)], solver="randomized", reread=True), x)
+
+
+@pytest.mark.only("numpy", "torch", "cupy")
+@pytest.mark.parametrize("solver", ["covariance", "randomized"])
+@pytest.mark.parametrize("width", [1e-6, 1e-3, 0.9])
+def test_a_cluster_of_variances_across_the_last_kept(lib, solver, width):
+    values = 1 / np.sqrt(np.arange(1, 601))
+    values[35:100] = values[35] * (1 - width * np.linspace(0, 1, 65))
+    x = planted(700, 600, values, dtype=lib.dtype)
+    assert_contract(lib, anypca.fit(lib(x), 50, solver=solver), x)

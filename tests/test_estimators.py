@@ -64,6 +64,15 @@ def test_solver_names(solver):
     close(ours.components_, decomposition.PCA(4).fit(X).components_)
 
 
+@pytest.mark.parametrize("cls", [PCA, IncrementalPCA])
+def test_extreme_scales_and_timestamps(cls):
+    for factor in (1e-24, 1e24):
+        white = cls(2, whiten=True).fit_transform((X * factor).astype(np.float32))
+        np.testing.assert_allclose(white.std(0, ddof=1), 1, rtol=1e-4)
+    offsets = (20 * X).astype(np.int64)
+    close(cls(2).fit_transform(offsets + 17 * 10**17), cls(2).fit_transform(offsets))
+
+
 def test_attributes_that_a_program_sets_are_used():
     ours, theirs = PCA(4).fit(X), decomposition.PCA(4).fit(X)
     for estimator in (ours, theirs):

@@ -73,6 +73,15 @@ def test_errors_name_the_column(make, frame):
         anypca.fit(frame, 2).transform(frame[NAMES[:3]])
 
 
+def test_weights_with_another_index_are_refused():
+    frame = pd.DataFrame(X, index=np.arange(200)[::-1])
+    weights = pd.Series(np.arange(200) % 3, index=frame.index)
+    assert anypca.fit(frame, weights=weights).n_samples == weights.sum()
+    for call in (anypca.fit, anypca.moments):
+        with pytest.raises(ValueError, match="another index"):
+            call(frame, weights=weights.sort_index())
+
+
 def test_loadings_and_summary_are_labelled(frame):
     model = anypca.fit(frame, 2)
     loadings = model.loadings

@@ -121,6 +121,7 @@ def test_bad_data(x, error, message):
         ({"weights": np.ones(199)}, r"\(199,\).*\(200,\)"),
         ({"weights": np.full(200, 1 / 200)}, "proportions need ddof=0"),
         ({"weights": np.zeros(200), "ddof": 0}, "sum to 0"),
+        ({"weights": np.full(200, 1e-30), "ddof": 0}, "rescale"),
         ({"center": np.ones(3)}, "12 features"),
         ({"standardize": np.zeros(12)}, "positive"),
     ],

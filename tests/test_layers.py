@@ -38,6 +38,12 @@ def test_whitening_of_images(lib, whiten, k):
     lib.assert_close(layer.inverse(lib(white)), expected.inverse_transform(white))
 
 
+@pytest.mark.single
+def test_boolean_input(lib):
+    x = lib(X > 1, bool)
+    lib.assert_close(PCA(12, 4).fit(x)(x), anypca.fit_transform(X > 1, 4)[1])
+
+
 def test_a_very_wide_tensor(lib):
     x = everyday(30, 5000)
     lib.assert_close(PCA(5000, 3).fit(lib(x))(lib(x)), anypca.fit_transform(x, 3)[1])
@@ -52,7 +58,7 @@ def test_partial_fit_in_a_hook_keeps_no_graph(lib):
         alive = weakref.ref(activations)
         del activations
         assert alive() is None
-    lib.assert_close(copy.deepcopy(layer).components, anypca.fit(X, 4).components)
+    lib.assert_close(copy.deepcopy(layer).weight, anypca.fit(X, 4).components)
     lib.assert_close(copy.deepcopy(layer).state_dict()["mean"], X.mean(0), 1e4)
     lib.assert_close(layer(lib(X)), SCORES)
 

@@ -10,7 +10,7 @@ from anypca._backend.sparse import Csr
 from anypca._input.data import Data
 from anypca._input.finite import refuse_non_finite
 from anypca._input.frames import Names, is_frame
-from anypca._input.weights import read_weights
+from anypca._input.weights import check_same_index, read_weights
 from anypca._view.base import Samples
 from anypca._view.dense import DenseSamples
 from anypca._view.sparse import SparseSamples
@@ -66,6 +66,7 @@ def read_batch(x: Any, weights: Any, feature_axis: int | None, names: Names | No
     data = Data(x, names)
     if data.is_lazy:
         raise TypeError("a batch must be in memory; pass a Dask array to fit instead")
+    check_same_index(data, weights)
     rows, ops = data.samples(feature_axis), data.ops
     shape = tuple(rows.shape[:-1])
     with ops.session():

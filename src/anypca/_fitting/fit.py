@@ -10,7 +10,7 @@ from anypca._fitting.plan import make_plan
 from anypca._input.data import Data, check_row_count
 from anypca._input.finite import refuse_non_finite
 from anypca._input.request import Request
-from anypca._input.weights import check_count, read_per_feature, read_weights
+from anypca._input.weights import check_count, check_same_index, read_per_feature, read_weights
 from anypca._model.model import Model
 from anypca._solvers.choice import check_size
 from anypca._view.dense import DenseSamples
@@ -59,6 +59,7 @@ def fit(
     stack = tuple(x.shape[:-2]) if stacked else ()
     n, d = math.prod(x.shape[len(stack) : -1]), x.shape[-1]
     check_row_count(n, data.array.shape)
+    check_same_index(data, weights)
     if stack:
         request.check_fixed_count("for a stack")
         if data.is_lazy:

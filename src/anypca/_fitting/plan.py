@@ -33,7 +33,12 @@ def make_plan(
     rank = max(1, min(min(rows, samples) - is_centred, d))
     tolerance = Tolerance.of_fit(request.tol, epsilon, limit)
     goal = Goal(
-        min(count, rank), request.fraction, tolerance, int(request.seed), request.solver == "auto"
+        count=min(count, rank),
+        fraction=request.fraction,
+        tolerance=tolerance,
+        seed=int(request.seed),
+        may_refine=request.solver == "auto",
+        nulls=0 if request.fraction else max(count - rank, 0),
     )
     return Plan(request, goal, count, limit, rank)
 

@@ -46,6 +46,7 @@ class Frame:
             frame = frame[:, [frame.columns.index(labels[name]) for name in wanted]]
         self._frame = frame
         self.names: Names = tuple(map(str, frame.columns))
+        self.index: Any = nw.maybe_get_index(frame)
         self.library: str = frame.implementation.value
 
     def values(self) -> np.ndarray:
@@ -82,8 +83,8 @@ class Frame:
             result = nw.new_series(names[0], values, backend=self.library).to_native()
         else:
             result = nw.from_numpy(values, schema=list(names), backend=self.library).to_native()
-        if (index := nw.maybe_get_index(self._frame)) is not None:
-            result.index = index
+        if self.index is not None:
+            result.index = self.index
         return result
 
 

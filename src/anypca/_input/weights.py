@@ -9,7 +9,7 @@ import numpy as np
 from anypca._backend import Array, Backend, DType, step
 from anypca._backend.dispatch import backend_of
 from anypca._input.data import Data
-from anypca._input.frames import Names
+from anypca._input.frames import Names, is_labelled_row
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +34,8 @@ def read_weights(
             f"weights have shape {tuple(data.array.shape)}; they need x's shape without the "
             f"feature axis, which is {shape}"
         )
-    values = ops.xp.reshape(_adopt(data, ops, ops.wide), (*stack, n, 1))
+    is_narrow = data.ops.itemsize(data.precision) == 4
+    values = ops.xp.reshape(_adopt(data, ops, dtype if is_narrow else ops.wide), (*stack, n, 1))
     if n == 0:
         return Weights(None, 0.0, 0, 0, 0)
     values, counts, facts = _facts(values, dtype)
@@ -45,6 +46,10 @@ def read_weights(
         raise ValueError("weights contain NaN or infinity; they must be finite counts")
     if smallest < 0:
         raise ValueError(f"weights must not be negative, but one is {smallest:g}")
+    if least and not 1e-20 < least <= most < 1e30:
+        raise ValueError(
+            f"weights sum to {least if least < 1 else most:g}; rescale that to [1e-20, 1e30]"
+        )
     if stack:
         return Weights(values, counts, least, n, n)
     # Counts stand for as many rows as their sum, and proportions for the rows that have one.
@@ -58,10 +63,23 @@ def read_weights(
 def _facts(values: Array, dtype: DType) -> tuple[Array, Array, Array]:
     ops = backend_of(values)
     xp = ops.xp
-    counts = ops.column_sums(values)
-    used = ops.cast(xp.count_nonzero(values), values.dtype)
-    facts = xp.stack([xp.min(values), xp.min(counts), xp.max(counts), used])
+    rows = ops.block_rows(8 * math.prod(values.shape[:-2]))
+    counts = ops.reduce_blocks(
+        lambda part: ops.column_sums(ops.cast(part, ops.wide)), [values], rows
+    )
+    smallest, used = (ops.cast(a, ops.wide) for a in (xp.min(values), xp.count_nonzero(values)))
+    facts = xp.stack([smallest, xp.min(counts), xp.max(counts), used])
     return ops.cast(values, dtype), ops.cast(counts, dtype), ops.stop_gradient(facts)
+
+
+def check_same_index(data: Data, weights: Any) -> None:
+    """Labels in another order could mean either that they matter, or that they do not."""
+    index = data.frame.index if data.frame else None
+    if index is not None and is_labelled_row(weights) and not index.equals(weights.index):
+        raise ValueError(
+            "weights has another index than x. Pass weights.loc[x.index] to match rows by label, "
+            "or weights.to_numpy() to match them by position"
+        )
 
 
 def check_count(count: float, ddof: float, is_weighted: bool) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from anypca._backend import Array, Backend, DType, Tree, backend_of, map_arrays, static, step
+from anypca._backend import Array, Backend, Tree, backend_of, map_arrays, static, step
 from anypca._contract import Tolerance
 from anypca._linalg.basics import diagonal, nonzero, root, squared_norms, unit_rows
 from anypca._linalg.dense import eigh, graded_eigh, householder_qr, project_out
@@ -102,8 +102,9 @@ def leading_eigenpairs(
             project_out(space.images[-stride:, :], space.basis), space.basis, stride
         )
         space, rows = _grow(space, fresh, product(fresh)), rows + stride
+    current = target._replace(graded=False)  # Until rounding is all that is left.
     while True:
-        ritz = rayleigh_ritz(space, width, target)
+        ritz = rayleigh_ritz(space, width, current)
         # The one value read of a pass. A stack goes on until its worst problem is done.
         remaining, rounding = ops.to_numpy(ritz.errors).reshape(-1, 2, target.count).max(axis=0)
         pending = remaining > np.maximum(rounding, 1)
@@ -115,7 +116,7 @@ def leading_eigenpairs(
         if (history[-1] <= 1 and not is_random) or _is_hopeless(history, patience):
             return ritz
         if not is_random and (rows >= most_rows or not pending.any()):
-            best = polish(ritz.vectors)
+            best, current = polish(ritz.vectors), current if pending.any() else target
             space, rows = _new_space(best, product(best), spare), width
         else:
             settled = 0 if ops.compiles else int(np.argmax(pending)) // 8 * 8
@@ -213,21 +214,24 @@ def polish(rows: Array) -> Array:
 def rayleigh_ritz(space: Space, width: int, target: Target) -> Ritz:
     ops, basis, images = space.ops, space.basis, space.images
     xp, dtype = ops.xp, basis.dtype
-    values, mixing = _projected_eigenpairs(basis, images, target.graded, dtype)
+    values, mixing, doubt = _projected_eigenpairs(space, target)
     values, mixing = values[..., :width], mixing[..., :width, :]
     vectors = ops.matmul(mixing, basis)
     residuals = project_out(ops.matmul(mixing, images) - values[..., None] * vectors, basis)
 
-    # An eigenvalue is off by at most its residual r, and by r²/gap once the gap to the
-    # eigenvalues outside the block is wider than r (Li and Li's bound).
-    wanted = slice(0, target.count)
-    squares = squared_norms(residuals[..., wanted, :])
-    gaps = values[..., wanted] - values[..., -1:]
-    remaining = 2 * squares / nonzero(gaps + xp.sqrt(gaps**2 + 4 * squares))
     # The rounding in a product with q is in scale with σ₁·‖Xq‖, where the operator is XᵀX.
+    wanted = slice(0, target.count)
     sizes = abs(xp.sum(basis * images, axis=-1) * values[..., :1]) + squared_norms(images)
     sizes = xp.sum(mixing[..., wanted, :] ** 2 * sizes[..., None, :], axis=-1)
-    rounding = 8 * ops.epsilon(dtype) * xp.sqrt(sizes)
+    rounding = xp.maximum(8 * ops.epsilon(dtype) * xp.sqrt(sizes), doubt)
+
+    # An eigenvalue is off by r²/gap, for a residual r and its gap to those outside the block (Li
+    # and Li's bound). With no gap, one that is higher by δ shows as a residual of only δ/√size.
+    squares = squared_norms(residuals[..., wanted, :])
+    gaps = values[..., wanted] - values[..., -1:]
+    is_noise = xp.sqrt(squares) <= rounding + target.tolerance.noise(values)
+    hidden = xp.where(is_noise, squares, squares / basis.shape[-1])
+    remaining = 2 * squares / nonzero(gaps + xp.sqrt(gaps**2 + 4 * hidden))
 
     # The floor is there for rounding. Stopping early may use it only for very small eigenvalues.
     values_wanted, tolerance = values[..., wanted], target.tolerance
@@ -237,23 +241,43 @@ def rayleigh_ritz(space: Space, width: int, target: Target) -> Ritz:
     return Ritz(values=values, vectors=vectors, residuals=residuals, errors=errors)
 
 
-def _projected_eigenpairs(
-    basis: Array, images: Array, graded: bool, dtype: DType
-) -> tuple[Array, Array]:
-    ops = backend_of(basis)
-    projected = ops.inner(basis.mT, images.mT)
+def _projected_eigenpairs(space: Space, target: Target) -> tuple[Array, Array, Array]:
+    """The eigenpairs of the operator within the basis, and a bound on each wanted value's error."""
+    ops, basis = space.ops, space.basis
+    xp, dtype = ops.xp, basis.dtype
+    projected = ops.inner(basis.mT, space.images.mT)
     projected = (projected + projected.mT) / 2
-    if graded and dtype == ops.wide:
-        # Rounding can leave it indefinite. Raising each root of the diagonal by that much mends
-        # this, where clipping an eigenvalue would spread the damage to the large ones.
-        roots = root(diagonal(projected))
-        noise = 2 * ops.epsilon(dtype) * ops.xp.max(roots, axis=-1, keepdims=True)
-        lift = (roots + 2 * noise * squared_norms(basis)) ** 2 - diagonal(projected)
-        return graded_eigh(projected + lift[..., None] * ops.eye(basis.shape[-2], dtype))
     # Sink the zero rows of the basis below every true eigenvalue.
     is_zero = ops.cast(squared_norms(basis) < 0.5, dtype)
-    depth = 2 * nonzero(ops.xp.max(abs(diagonal(projected)), axis=-1, keepdims=True))
-    values, mixing = eigh(
-        projected - (depth * is_zero)[..., None] * ops.eye(basis.shape[-2], dtype)
+    depth = 2 * nonzero(xp.max(abs(diagonal(projected)), axis=-1, keepdims=True))
+    sunk = projected - (depth * is_zero)[..., None] * ops.eye(basis.shape[-2], dtype)
+    values, mixing = (ops.cast(a, dtype) for a in eigh(sunk))
+    wanted = values[..., : target.count]
+    plain = values, mixing, 4 * ops.epsilon(ops.wide) * abs(values[..., :1]) + 0 * wanted
+    if not target.graded or dtype != ops.wide:
+        return plain
+    is_enough = 4 * plain[2] <= target.tolerance.slack(wanted)
+    return ops.unless(
+        is_enough, lambda: plain, lambda: _graded_if_better(projected, is_zero, plain)
     )
-    return ops.cast(values, dtype), ops.cast(mixing, dtype)
+
+
+def _graded_if_better(
+    projected: Array, is_zero: Array, plain: tuple[Array, Array, Array]
+) -> tuple[Array, Array, Array]:
+    ops, dtype, count = backend_of(projected), projected.dtype, plain[2].shape[-1]
+    xp = ops.xp
+    # Rounding can leave the matrix indefinite. Raising its diagonal by as much mostly mends that.
+    roots = root(diagonal(projected))
+    noise = 4 * ops.epsilon(dtype) * xp.max(roots, axis=-1, keepdims=True) * (1 - is_zero)
+    lift = (roots + noise) ** 2 - diagonal(projected)
+    values, mixing = graded_eigh(projected + lift[..., None] * ops.eye(roots.shape[-1], dtype))
+    # What is left is clipped. That too only raises the matrix, so Rayleigh quotients show the harm.
+    wanted = mixing[..., :count, :]
+    errors = abs(values[..., :count] - xp.sum(ops.matmul(wanted, projected) * wanted, axis=-1))
+    is_better = xp.all(errors <= 16 * plain[2], axis=-1, keepdims=True)
+    return (
+        xp.where(is_better, values, plain[0]),
+        xp.where(is_better[..., None], mixing, plain[1]),
+        xp.where(is_better, errors, plain[2]),
+    )

@@ -17,6 +17,7 @@ class Goal:
     tolerance: Tolerance
     seed: int
     may_refine: bool
+    nulls: int = 0  # Components wanted beyond `count`, which can have no variance.
 
     def count_for(self, values: Array) -> int | None:
         """How many of these leading eigenvalues to keep, or None if more are needed."""
@@ -28,7 +29,7 @@ class Goal:
         return self.count if count is None and len(shares) == self.count else count
 
     def with_count(self, count: int) -> Self:
-        return dataclasses.replace(self, count=count, fraction=None)
+        return dataclasses.replace(self, count=count, fraction=None, nulls=0)
 
 
 class Solution(Tree):

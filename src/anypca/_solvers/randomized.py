@@ -28,6 +28,8 @@ def solve(
 ) -> Solution:
     ops = view.ops
     *stack, _, size = view.shape
+    if goal.nulls:  # Being orthogonal to approximate components would not make a direction null.
+        goal, most = goal.with_count(min(goal.count + goal.nulls, size)), None
     like = ops.xp.zeros((*stack, 1, size), dtype=view.dtype, device=ops.device)
     iterate = functools.partial(krylov, view.product, patience=patience)
     ritz, count = search(iterate, like, goal, goal.tolerance, most or goal.count)

@@ -48,7 +48,6 @@ def parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = parser().parse_args(argv)
-    os.environ.setdefault("SCIPY_ARRAY_API", "1" if args.gpu else "0")  # For scikit-learn on a GPU.
     try:
         for path in filter(None, (args.markdown, args.json, args.chart)):
             path.parent.resolve(strict=True)  # Before the work, rather than after it.
@@ -90,4 +89,6 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
+    if "--gpu" in sys.argv:
+        os.environ["SCIPY_ARRAY_API"] = "1"  # scikit-learn needs this to take GPU arrays.
     sys.exit(main())

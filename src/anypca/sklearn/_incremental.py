@@ -24,6 +24,7 @@ _SOLVED = (
     "var_",
     "_mean_remainder",
     "_floor",
+    "_spectrum",
 )
 
 

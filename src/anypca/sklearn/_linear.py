@@ -44,6 +44,7 @@ class LinearMethods(TransformerMixin):
         rest = model.leftover_norm if k else model.total_norm
         with model.ops.session():
             self.noise_variance_ = model._variance_of(rest) / max(model.max_components - k, 1)
+            self._spectrum = self.explained_variance_, model._deviations()[:k]
         self._floor = model.floor
 
     def _model(self, variances: Array | None = None) -> Model:
@@ -57,29 +58,33 @@ class LinearMethods(TransformerMixin):
     def _model_with(self, variances: Array | None) -> Model:
         mean, components = self.mean_, self.components_
         ops, d = backend_of(mean), mean.shape[0]
-        if variances is None:
-            # Only whitening needs them.
-            variances = self.explained_variance_ if self.whiten else components[:, 0]
+        noise = getattr(self, "noise_variance_", 0.0) + 0 * mean[:1]
         if not components.shape[0]:  # A model has a component, so one of the noise stands in.
-            components = ops.xp.eye(1, d, dtype=mean.dtype, device=ops.device)
-            variances = self.noise_variance_ + 0 * mean[:1]
+            components, variances = ops.xp.eye(1, d, dtype=mean.dtype, device=ops.device), noise
+        deviations = self._deviations() if variances is None else variances**0.5
         zeros = mean * 0
         return Model(
             mean=mean,
             mean_remainder=getattr(self, "_mean_remainder", zeros),
             scale=zeros + 1,
             components=components,
-            singular_values=abs(variances) ** 0.5,
-            leftover_norm=(
-                getattr(self, "noise_variance_", 0.0) * (d - components.shape[0]) + zeros[0]
-            )
-            ** 0.5,
+            singular_values=deviations,
+            leftover_norm=(noise[0] * (d - components.shape[0])) ** 0.5,
             total_norm=None,
             count=1.0,
             ddof=0.0,
             solver="",
             max_components=d,
             floor=getattr(self, "_floor", 0.0),
+        )
+
+    def _deviations(self) -> Array:
+        if not self.whiten:
+            return self.components_[:, 0]  # Only their number matters.
+        # Those of the fit are finite where the variances are not, but a program may have set these.
+        variances, deviations = getattr(self, "_spectrum", (None, None))
+        return (
+            deviations if variances is self.explained_variance_ else self.explained_variance_**0.5
         )
 
     def _gaussian(self) -> Model:

@@ -11,7 +11,11 @@ from sklearn.utils.validation import check_array, validate_data
 from anypca._backend import Array, is_array
 
 # The core finds NaN and infinity at no cost.
-_OPTIONS = {"dtype": [np.float64, np.float32], "accept_sparse": True, "ensure_all_finite": False}
+_OPTIONS = {
+    "dtype": [np.float64, np.float32, np.int64],
+    "accept_sparse": True,
+    "ensure_all_finite": False,
+}
 _valid_settings: collections.deque[tuple[type, str]] = collections.deque(maxlen=64)
 
 

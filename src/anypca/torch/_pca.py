@@ -164,6 +164,8 @@ class PCA(Layer):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         self._require_fit()
         rows = self._features_last(x, self.in_features)
+        if rows.dtype == torch.bool:
+            rows = rows.to(self.mean.dtype)
         return self._like_input(linear(rows - self.mean, self.weight, self.bias), x)
 
     def inverse(self, z: torch.Tensor) -> torch.Tensor:
@@ -186,10 +188,7 @@ class PCA(Layer):
         return f"{sizes}, whiten={self.whiten!r}, feature_axis={self.feature_axis}"
 
     def __getattr__(self, name: str) -> Any:
-        if (
-            name in ("components", "explained_variance", "explained_variance_ratio", "mean")
-            and "_is_stale" in self.__dict__
-        ):
+        if self.__dict__.get("_is_stale") and name in self._buffers:
             self._catch_up()
         return super().__getattr__(name)
 
@@ -261,5 +260,6 @@ def _solve_if_possible(layer: PCA, *_: Any) -> None:
 
 
 def _after_loading(layer: PCA, _: Any) -> None:
-    layer._is_stale, layer._is_ready = False, bool(layer.is_fitted)
+    layer._is_stale = False
+    layer._is_ready = bool(layer.is_fitted)
     layer._seen = None if layer._is_ready else Gatherer()
