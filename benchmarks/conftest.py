@@ -50,7 +50,8 @@ def timed(benchmark, small):
             tracemalloc.start()
         start = time.perf_counter()
         result = finished()
-        rounds = int(np.clip(0.8 / (time.perf_counter() - start), 1, 500))
+        first = time.perf_counter() - start
+        rounds = int(np.clip(1 / first, 3 if first < 5 else 1, 3000))
         if memory:
             benchmark.extra_info["MB"] = round(tracemalloc.get_traced_memory()[1] / 1e6)
             tracemalloc.stop()

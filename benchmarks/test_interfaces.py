@@ -84,6 +84,13 @@ def test_an_input_that_needs_refining(timed, prepare, library, decay):
     timed(f"refining, {library}", name, lambda: FITS["anypca"](x, workload.k), exact())
 
 
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+def test_the_backends_own_svd(timed, prepare, library):
+    workload, x, exact = prepare(Workload("steep", TALL.shape, TALL.k, 6))
+    x = torch.from_numpy(x) if library == "torch" else x
+    timed(f"refining, {library}", "svd", lambda: _methods._svd(x, workload.k), exact())
+
+
 @pytest.mark.parametrize("method", ["anypca", "anypca.sklearn", "sklearn"])
 @pytest.mark.parametrize("rows", [1, 1_000_000])
 def test_transform(timed, prepare, rows, method):

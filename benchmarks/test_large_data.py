@@ -18,7 +18,7 @@ STREAMS = {
 
 
 def batches(x):
-    return np.split(x, range(4096, len(x), 4096))
+    return iter(np.split(x, range(4096, len(x), 4096)))
 
 
 def incremental(x, k):

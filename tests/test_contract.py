@@ -160,3 +160,23 @@ def test_a_cluster_of_variances_across_the_last_kept(lib, solver, width):
     values[35:100] = values[35] * (1 - width * np.linspace(0, 1, 65))
     x = planted(700, 600, values, dtype=lib.dtype)
     assert_contract(lib, anypca.fit(lib(x), 50, solver=solver), x)
+
+
+@pytest.mark.only("numpy", "torch")
+@pytest.mark.parametrize(
+    "case", [case for case, make in HARD.items() if make(np.float32)[0].shape == (3000, 60)]
+)
+def test_hard_inputs_of_many_blocks(lib, case):
+    """Repeating the rows 24 times is weighting them by 24, which keeps the oracle small."""
+    x, k = HARD[case](lib.dtype)
+    for solver in ("auto", "randomized"):
+        model = anypca.fit(lib(np.repeat(x, 24, axis=0)), k, solver=solver)
+        assert_contract(lib, model, x, weights=np.full(3000, 24))
+
+
+@pytest.mark.only("numpy", "torch")
+def test_a_sample_of_the_rows_may_mislead(lib):
+    x = everyday(1024 * 80, 60)
+    x[::80] += 1000
+    x = x.astype(lib.dtype)
+    assert_contract(lib, anypca.fit(lib(x), 10), x)

@@ -1,6 +1,7 @@
 """NumPy: threads over row blocks, since its elementwise operations use one core."""
 
 import contextlib
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -12,7 +13,7 @@ from anypca._backend.portable import MEGABYTE, PRODUCT_TERMS, SUM_TERMS, Array, 
 T = TypeVar("T")
 
 _THREADED_BYTES = 128 * MEGABYTE
-_LARGE_PRODUCT = 2**27  # Multiplications that are worth a second thread.
+_LARGE_PRODUCT = 2**28  # Multiplications that are worth a second thread.
 
 
 class NumpyBackend(Backend):
@@ -42,6 +43,11 @@ class NumpyBackend(Backend):
         nothing = super().working_on(size)
         return threads.taken() if size > 16 * MEGABYTE else nothing
 
+    def even_rows(self, n: int, most: int) -> int:
+        team = threads.available()
+        blocks = team * math.ceil(n / most / team)
+        return min(most, SUM_TERMS * math.ceil(n / blocks / SUM_TERMS))
+
     def spread_over_threads(
         self, work: Callable[[Sequence[Any]], T], items: Sequence[Any], item_bytes: int
     ) -> list[T]:
@@ -68,7 +74,8 @@ class NumpyBackend(Backend):
             return np.matmul(a.T, a, out=np.empty((width, width + 16), a.dtype)[:, :width])
 
     def factorise(self, name: str, a: Array, **options: Any) -> Any:
-        with threads.lent() if a.size > 400**2 else contextlib.nullcontext():
+        is_large = a.size > (1500 if name == "cholesky" else 400) ** 2
+        with threads.lent() if is_large else contextlib.nullcontext():
             return getattr(np.linalg, name)(a, **options)
 
     def can_assemble(self, block: Array) -> bool:
@@ -76,9 +83,9 @@ class NumpyBackend(Backend):
 
     def column_sums(self, a: Array) -> Array:
         n = a.shape[-2]
-        if a.ndim > 2 or not a.flags.c_contiguous or a.dtype.kind != "f":
+        if a.ndim > 2 or not (a.flags.c_contiguous or _has_short_columns(a)):
             return super().column_sums(a)
-        if n <= 8 * SUM_TERMS:
+        if n <= 8 * SUM_TERMS or _has_short_columns(a):
             return np.ones((1, n), a.dtype) @ a  # BLAS is several times as quick as `sum`.
         pieces, rest = self._pieces(a, n // SUM_TERMS)
         total = np.ones(len(pieces), a.dtype) @ pieces.reshape(len(pieces), -1)
@@ -87,6 +94,8 @@ class NumpyBackend(Backend):
 
     def column_dots(self, a: Array, b: Array) -> Array:
         n = a.shape[-2]
+        if _has_short_columns(a):
+            return np.vecdot(a.mT, b.mT)[..., None, :]
         if n <= 8 * SUM_TERMS:
             return np.einsum("...ij,...ij->...j", a, b)[..., None, :]
         (a_pieces, a_rest), (b_pieces, b_rest) = (self._pieces(m, n // SUM_TERMS) for m in (a, b))
@@ -98,12 +107,17 @@ class NumpyBackend(Backend):
 
     def is_definite(self, a: Array) -> bool:
         try:
-            return self.holds(np.isfinite(self.factorise("cholesky", a)[-1, -1]))
+            return self.holds(np.isfinite(self.factorise("cholesky", a.T)[-1, -1]))
         except np.linalg.LinAlgError:
             return False
 
     def _triangle(self, a: Array) -> Array:
         return self.factorise("qr", a, mode="r")
+
+
+def _has_short_columns(a: np.ndarray) -> bool:
+    """BLAS sums a contiguous column in many lanes at once, so each lane's sum stays short."""
+    return a.strides[-2] == a.itemsize and a.shape[-2] <= 2048
 
 
 NUMPY = NumpyBackend(np, "cpu")

@@ -178,6 +178,10 @@ class Backend:
         rows = max(self.block_bytes // row_bytes, min(least, self.most_block_bytes // row_bytes))
         return rows - rows % SUM_TERMS if rows > SUM_TERMS else max(rows, 1)
 
+    def even_rows(self, n: int, most: int) -> int:
+        """Rows in a block, so that every thread gets the same share of n."""
+        return most
+
     def blocks(self, operands: Sequence[Array], rows: int) -> list[Callable[[], list[Array]]]:
         """For each row block, a function that cuts it out of every operand."""
         n = operands[0].shape[-2]
@@ -222,6 +226,7 @@ class Backend:
         """Combine `function(*operands)` over blocks of `rows` rows."""
         if operands[0].shape[-2] <= rows:
             return function(*operands)
+        rows = self.even_rows(operands[0].shape[-2], rows)
         blocks, block_bytes = self.blocks(operands, rows), _block_bytes(operands[0], rows)
         return self.reduce_items(lambda cut: function(*cut()), blocks, block_bytes, combine)
 

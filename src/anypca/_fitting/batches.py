@@ -46,7 +46,7 @@ class Batch:
     def checked(self) -> Self:
         ops = self.ops
         with ops.session():
-            if isinstance(self.x, Csr) or not ops.holds(_is_finite(self.x)):
+            if self.count and (isinstance(self.x, Csr) or not ops.holds(_is_finite(self.x))):
                 self.refuse_non_finite()
         return self
 
@@ -57,9 +57,12 @@ def _is_finite(x: Array) -> Array:
     xp = ops.xp
 
     def check(block: Array) -> Array:
-        return xp.all(xp.isfinite(ops.cast(block, ops.precision(x.dtype))))
+        block = ops.cast(block, ops.precision(x.dtype))
+        return xp.isfinite(xp.max(block)) & xp.isfinite(xp.min(block))
 
-    return ops.reduce_blocks(check, [x], ops.block_rows(x.shape[1], 4096), xp.logical_and)
+    return ops.reduce_blocks(
+        check, [x], ops.block_rows(4 * x.shape[1], least=x.shape[0]), xp.logical_and
+    )
 
 
 def read_batch(x: Any, weights: Any, feature_axis: int | None, names: Names | None = None) -> Batch:

@@ -14,7 +14,7 @@ from anypca._fitting.pipeline import fit_samples
 from anypca._fitting.plan import Plan
 from anypca._input.finite import refuse_non_finite
 from anypca._model.model import Model
-from anypca._solvers.choice import would_iterate
+from anypca._solvers.choice import first_choice
 from anypca._view.dask import DaskSamples, reduce_tasks
 from anypca._view.dense import DenseSamples
 
@@ -45,7 +45,7 @@ def _takes_one_pass(samples: DaskSamples, plan: Plan) -> bool:
         return plan.request.solver == "covariance"
     if d > min(n, MATRIX_LIMIT):
         return False
-    return d <= _ONE_PASS_WIDTH or not would_iterate(samples.x.shape, samples.ops, 1.0, plan.goal)
+    return d <= _ONE_PASS_WIDTH or first_choice((n, d), samples.ops, 1.0, plan.goal) == "covariance"
 
 
 def _moments(samples: DenseSamples, tol: float | None) -> Moments:

@@ -10,10 +10,11 @@ from anypca._fitting.plan import Plan
 from anypca._linalg.basics import nonzero
 from anypca._linalg.derivative import perturbation
 from anypca._model.model import Model
-from anypca._solvers.choice import check_size
+from anypca._solvers.choice import check_size, first_choice
 from anypca._solvers.problem import leading_part
 from anypca._view.base import centring_for
 from anypca._view.dense import DenseSamples
+from anypca._view.fused import FusedSamples
 from anypca._view.survey import measure
 
 _STACK_PART = 3 * 2**20  # Entries of a stack that stay in cache through all the passes.
@@ -54,6 +55,8 @@ def _fit_plain(
     samples: DenseSamples, center: Array, standardize: Array, plan: Plan, refuse: Callable[[], None]
 ) -> Model:
     ops, x = samples.ops, samples.x
+    if center is True and standardize is False and _takes_one_pass(samples, plan):
+        return fit_samples(FusedSamples(samples), center, standardize, plan, refuse)
     size = max(1, _STACK_PART // math.prod(x.shape[1:]))
     if x.ndim == 2 or x.shape[0] <= size or ops.on_gpu or ops.compiles:
         return fit_samples(samples, center, standardize, plan, refuse)
@@ -69,6 +72,16 @@ def _fit_plain(
     models = [model for share in shares for model in share]
     arrays = (name for name, value in vars(models[0]).items() if is_array(value))
     return models[0]._replace(**{a: ops.xp.concat([getattr(m, a) for m in models]) for a in arrays})
+
+
+def _takes_one_pass(samples: DenseSamples, plan: Plan) -> bool:
+    """Whether this is a large covariance fit on a CPU, for which reading the data is dear."""
+    ops, x, solver = samples.ops, samples.x, plan.request.solver
+    if math.prod(x.shape) < 2**22 or x.ndim > 2 or samples.weights is not None or ops.on_gpu:
+        return False
+    if solver == "auto":
+        solver = first_choice(tuple(x.shape), ops, 1.0, plan.goal)
+    return solver == "covariance" and is_array(x) and ops.can_assemble(x)
 
 
 def _fit_ruled(

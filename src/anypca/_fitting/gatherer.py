@@ -6,13 +6,17 @@ import math
 from anypca._backend.sparse import Csr
 from anypca._fitting.batches import Batch
 from anypca._fitting.moments import Moments, moments_of
+from anypca._view.pooled import joined_rows
 
-GROUP_BYTES = 48 * 2**20
+GROUP_BYTES = 96 * 2**20
 _MOST_GROUP_BYTES = 2**30
 
 
 class Gatherer:
-    def __init__(self, tol: float | None = None, total: Moments | None = None) -> None:
+    def __init__(
+        self, tol: float | None = None, total: Moments | None = None, share: float = 1
+    ) -> None:
+        self.group_bytes = int(share * GROUP_BYTES)
         self.tol, self.total = tol, total or Moments()
         self.waiting: list[Batch] = []
         self.count = self.total.n_samples
@@ -25,7 +29,7 @@ class Gatherer:
         ops, d = batch.ops, batch.width
         row_bytes = ops.itemsize(batch.dtype) * d
         # Very wide rows wait longer, while they are still smaller than their moments.
-        most = max(GROUP_BYTES, min(row_bytes * d, _MOST_GROUP_BYTES)) // row_bytes
+        most = max(self.group_bytes, min(row_bytes * d, _MOST_GROUP_BYTES)) // row_bytes
         is_small = not isinstance(batch.x, Csr) and 2 * batch.x.shape[0] <= most
         if self.waiting and not (is_small and _kind(batch) == _kind(self.waiting[0])):
             self.moments()
@@ -40,24 +44,22 @@ class Gatherer:
 
     def moments(self) -> Moments:
         if self.waiting:
-            self._reduce(self.joined())
+            self._reduce(self._joined())
             self.waiting, self._rows = [], 0
         return self.total
 
-    def joined(self) -> Batch:
+    def _joined(self) -> Batch:
         """The waiting batches as one."""
         batches, first = self.waiting, self.waiting[0]
         concat = first.ops.xp.concat
         with first.ops.session():
-            whole = dataclasses.replace(
+            return dataclasses.replace(
                 first,
-                x=concat([batch.x for batch in batches]),
+                x=joined_rows([batch.x for batch in batches]),
                 weights=None if first.weights is None else concat([b.weights for b in batches]),
                 count=math.fsum(batch.count for batch in batches),
                 used=sum(batch.used for batch in batches),
             )
-        self.waiting = [whole]
-        return whole
 
     def _reduce(self, batch: Batch) -> None:
         part = moments_of(batch, self.tol)

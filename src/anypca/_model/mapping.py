@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from anypca._backend import Array, Backend, DType, Tree, backend_of, map_arrays, static
+from anypca._backend.portable import add
 from anypca._backend.sparse import Csr
 from anypca._input.data import Data
 from anypca._input.frames import Names
@@ -70,8 +71,12 @@ class Mapping(Tree):
             return self._each_block(x, lambda block: ops.matmul(self._centre(block), directions.mT))
         # With many rows it is cheaper to scale the directions than the data.
         matrix = (directions / self.scale[..., None, :]).mT
-        shift = ops.matmul(remainder, matrix)
-        return self._each_block(x, lambda block: ops.matmul(subtract(block, mean), matrix) - shift)
+        shift = -ops.matmul(remainder, matrix)
+
+        def scores(block: Array) -> Array:
+            return add(ops.matmul(subtract(block, mean), matrix), shift)
+
+        return self._each_block(x, scores)
 
     def _restore(self, z: Array, decode: Callable[[Array], Array], width: int = 0) -> Array:
         """Decode rows to centred and scaled features, and those to the input's units."""

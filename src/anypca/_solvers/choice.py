@@ -17,22 +17,28 @@ _USUAL_PASSES = 5
 _TINY = 2**16  # Below this n·d², the number of calls matters more than the arithmetic.
 
 
+def first_choice(
+    shape: Shape, ops: Backend, density: float, goal: Goal, can_loop: bool = True
+) -> str:
+    n, d = shape[-2:]
+    if math.prod(shape) * min(n, d) <= _TINY:
+        return "svd"
+    if can_loop and (min(n, d) > MATRIX_LIMIT or _would_iterate(shape, ops, density, goal)):
+        return "randomized"
+    return _direct(n, d)
+
+
 def solve(view: View, goal: Goal, solver: str, is_traced: bool) -> tuple[Solution, str]:
     """The solution, and the name of the method that found it."""
-    n, d = view.shape[-2:]
+    job, (n, d) = (view.shape, view.ops, view.density), view.shape[-2:]
     if solver != "auto":
         return _named(solver, view, goal), solver
-    if math.prod(view.shape) * min(n, d) <= _TINY:
-        return svd.solve(view, goal), "svd"
-    direct = "covariance" if d <= n else "gram"
-    can_loop = not is_traced or view.ops.loops_when_traced
-    if min(n, d) > MATRIX_LIMIT:
-        solver = "randomized" if can_loop else direct
+    solver = first_choice(*job, goal, can_loop=not is_traced or view.ops.loops_when_traced)
+    if solver != "randomized" or min(n, d) > MATRIX_LIMIT:
         return _named(solver, view, goal), solver
-    job = (view.shape, view.ops, view.density)
-    if not can_loop or not would_iterate(*job, goal):
-        return _named(direct, view, goal), direct
 
+    # Iterate only for as long as that looks quicker than the direct route.
+    direct = _direct(n, d)
     patience = _passes_worth_direct(*job, randomized.first_count(goal))
     most = goal.count if goal.fraction is None else _most_worth_iterating(*job)
     iterate = functools.partial(randomized.solve, patience=patience, most=most)
@@ -45,7 +51,11 @@ def solve(view: View, goal: Goal, solver: str, is_traced: bool) -> tuple[Solutio
     return _named(direct, view, goal), direct
 
 
-def would_iterate(shape: Shape, ops: Backend, density: float, goal: Goal) -> bool:
+def _direct(n: int, d: int) -> str:
+    return "covariance" if d <= n else "gram"
+
+
+def _would_iterate(shape: Shape, ops: Backend, density: float, goal: Goal) -> bool:
     passes = _passes_worth_direct(shape, ops, density, randomized.first_count(goal))
     # A fraction first takes a rough look, which may be wasted.
     return passes >= _USUAL_PASSES * (1 if goal.fraction is None else 2.5)

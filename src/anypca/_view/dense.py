@@ -13,6 +13,11 @@ from anypca._view.survey import Rows, row_bytes, subtract, survey
 _KEPT_BYTES = 16 * 2**20  # Data up to this size is centred once, not on every pass.
 
 
+def scatter_rows(width: int) -> int:
+    """Each block adds a d×d result, which is cheap only beside several times d rows."""
+    return min(max(8 * width, 2048), 2 * PRODUCT_TERMS)
+
+
 class DenseSamples(Rows):
     def survey(self, exact: bool) -> Columns:
         return survey(self, exact)
@@ -61,6 +66,7 @@ class DenseView(Tree):
     roots: Array | None  # Of the weights.
     gain: Array  # Applied to the small results, which saves a pass over each block.
     squares: Array | None  # The diagonal of XᵀX, where the survey has found it.
+    known: Array | None = None  # XᵀX itself, likewise.
     # Whether only a mean is subtracted, so small that this can be done after a product.
     is_near: bool = static(default=False)
 
@@ -85,17 +91,18 @@ class DenseView(Tree):
         return tuple(self.x.shape)
 
     def transposed(self) -> Self:
-        flipped = map_arrays(lambda a: a.mT, self._replace(x=None, squares=None))
+        flipped = map_arrays(lambda a: a.mT, self._replace(x=None, squares=None, known=None))
         return flipped._replace(x=self.x.mT)
 
     def widened(self) -> Self:
-        terms = self._replace(x=None, squares=None)
+        terms = self._replace(x=None, squares=None, known=None)
         return map_arrays(lambda a: self.ops.cast(a, self.ops.wide), terms)._replace(x=self.x)
 
     @step
     def scatter(self) -> tuple[Array, Array]:
-        # Each block adds a d×d result, which is cheap only beside several times d rows.
-        ops, rows = self.ops, min(max(6 * self.shape[-1], 2048), 2 * PRODUCT_TERMS)
+        ops, rows = self.ops, scatter_rows(self.shape[-1])
+        if self.known is not None:
+            return self.known, self.squares
         if self.squares is not None:
             return self.gain * self._reduce(ops.gram, rows), self.squares
         scatter, squares = self._reduce(

@@ -1,6 +1,9 @@
-"""An array of many axes read as rows, where reshaping it could copy it all."""
+"""Rows that are not one matrix in memory, read as one without a copy of them all."""
 
+import bisect
+import itertools
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from anypca._backend import Array, Backend, backend_of
@@ -8,13 +11,30 @@ from anypca._backend import Array, Backend, backend_of
 
 def as_rows(x: Array) -> Array:
     """`x` with all axes but the last pooled into one."""
-    ops = backend_of(x)
-    n, d = math.prod(x.shape[:-1]), x.shape[-1]
-    is_large = 4 * n * d > 2 * ops.most_block_bytes and n > 2 * d
+    shape = (math.prod(x.shape[:-1]), x.shape[-1])
+    if not _is_read_in_blocks(x, shape):
+        return backend_of(x).xp.reshape(x, shape)
+    return Pooled(x, shape, lambda start, stop: _pieces(x, start, stop))
+
+
+def joined_rows(parts: Sequence[Array]) -> Array:
+    """The rows of several matrices, one after another."""
+    edges = [0, *itertools.accumulate(part.shape[0] for part in parts)]
+    shape = (edges[-1], parts[0].shape[1])
+    if not _is_read_in_blocks(parts[0], shape) or len(parts) > 100:
+        return backend_of(parts[0]).xp.concat(parts)
+
+    def pieces(start: int, stop: int) -> list[Array]:
+        touched = range(bisect.bisect(edges, start) - 1, bisect.bisect_left(edges, stop))
+        return [parts[i][max(start - edges[i], 0) : stop - edges[i]] for i in touched]
+
+    return Pooled(parts[0], shape, pieces)
+
+
+def _is_read_in_blocks(like: Array, shape: tuple[int, int]) -> bool:
+    ops, (n, d) = backend_of(like), shape
     # Under tracing and differentiation only real arrays will do.
-    if is_large and ops.can_assemble(x):
-        return Pooled(x)
-    return ops.xp.reshape(x, (n, d))
+    return 4 * n * d > ops.most_block_bytes and n > max(2 * d, 256) and ops.can_assemble(like)
 
 
 class Pooled:
@@ -22,32 +42,30 @@ class Pooled:
 
     ndim = 2
 
-    def __init__(self, x: Array) -> None:
-        self.x = x
-        self.dtype = x.dtype
-        self.shape = (math.prod(x.shape[:-1]), x.shape[-1])
+    def __init__(
+        self, like: Array, shape: tuple[int, int], pieces: Callable[[int, int], list[Array]]
+    ) -> None:
+        self._like, self.dtype, self.shape, self._pieces = like, like.dtype, shape, pieces
 
     @property
     def ops(self) -> Backend:
-        return backend_of(self.x)
+        return backend_of(self._like)
 
     @property
     def mT(self) -> Array:
         return self[..., 0 : self.shape[0], :].mT
 
     def __getitem__(self, index: tuple[Any, slice, slice]) -> Array:
-        pieces = self._pieces(self.x, index[1].start, index[1].stop)
+        pieces = self._pieces(index[1].start, index[1].stop)
         return pieces[0] if len(pieces) == 1 else self.ops.xp.concat(pieces)
 
-    def _pieces(self, x: Array, start: int, stop: int) -> list[Array]:
-        inner = math.prod(x.shape[1:-1])
-        first, last = math.ceil(start / inner), stop // inner  # The items wholly in the range.
-        if first > last:
-            return self._pieces(x[last], start % inner, stop % inner)
-        head = self._pieces(x[first - 1], start % inner, inner) if start % inner else []
-        tail = self._pieces(x[last], 0, stop % inner) if stop % inner else []
-        return [
-            *head,
-            self.ops.xp.reshape(x[first:last], ((last - first) * inner, x.shape[-1])),
-            *tail,
-        ]
+
+def _pieces(x: Array, start: int, stop: int) -> list[Array]:
+    inner = math.prod(x.shape[1:-1])
+    first, last = math.ceil(start / inner), stop // inner  # The items wholly in the range.
+    if first > last:
+        return _pieces(x[last], start % inner, stop % inner)
+    head = _pieces(x[first - 1], start % inner, inner) if start % inner else []
+    tail = _pieces(x[last], 0, stop % inner) if stop % inner else []
+    middle = backend_of(x).xp.reshape(x[first:last], ((last - first) * inner, x.shape[-1]))
+    return [*head, middle, *tail]

@@ -73,8 +73,20 @@ def measure(
     offset, square = ops.reduce_blocks(sums, [rows.x, rows.weights], size)
     if rows.weights is None:
         offset, square = offset / rows.count, square / rows.count
-    variance = square - offset * offset
-    spread = root(variance)
+    return columns_from(origin, offset, square, unit, rows.count, exact)
+
+
+def columns_from(
+    origin: Array | None,
+    offset: Array,
+    square: Array,
+    unit: Array | None,
+    count: Array,
+    exact: bool,
+) -> tuple[Columns, Array]:
+    """From the mean and the mean square of (x - origin) / unit."""
+    xp = backend_of(offset).xp
+    spread = root(square - offset * offset)
 
     # Sound: the subtraction above lost few digits, and no square overflowed or vanished.
     in_range = (spread > 1e-10) & (spread < 1e12)
@@ -84,7 +96,7 @@ def measure(
     if unit is not None:
         offset, spread = offset * unit, spread * unit
     mean, remainder = (offset, 0 * offset) if origin is None else two_floats(origin, offset)
-    return Columns(count=rows.count, mean=mean, remainder=remainder, spread=spread), sound
+    return Columns(count=count, mean=mean, remainder=remainder, spread=spread), sound
 
 
 @step

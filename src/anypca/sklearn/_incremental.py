@@ -96,8 +96,8 @@ class IncrementalPCA(LinearMethods, decomposition.IncrementalPCA):
 
     def _solve(self) -> None:
         if self.n_features_in_ > _MOST_MOMENTS and not self._seen.total.n_samples:
-            batch = self._seen.joined()
-            return self._solve_rows(batch, batch.x)
+            rows = self._seen.waiting[0].ops.xp.concat([batch.x for batch in self._seen.waiting])
+            return self._solve_rows(read_batch(rows, None, None), rows)
         moments = self._seen.moments()
         self._keep_with(moments.fit(self.n_components_), moments._whole().statistics())
 

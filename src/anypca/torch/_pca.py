@@ -77,7 +77,7 @@ class PCA(Layer):
         for name, shape in shapes.items():
             self.register_buffer(name, torch.zeros(shape, device=device, dtype=buffer_dtype(dtype)))
         self.register_buffer("is_fitted", torch.tensor(False, device=device))
-        self._seen: Gatherer | None = Gatherer()
+        self._seen: Gatherer | None = _gatherer()
         self._is_stale = False  # Whether there are rows that the buffers do not yet reflect.
         self._is_ready = False  # A copy of `is_fitted` that needs no wait for the device.
         self._changes = 0
@@ -113,7 +113,7 @@ class PCA(Layer):
     @moments.setter
     def moments(self, value: anypca.Moments) -> None:
         self._check_width(value.n_features or self.in_features)
-        self._seen = Gatherer(total=value)
+        self._seen = _gatherer(value)
         self._mark(is_stale=bool(value.n_samples))
 
     def fit(
@@ -234,6 +234,10 @@ class PCA(Layer):
         return self
 
 
+def _gatherer(total: anypca.Moments | None = None) -> Gatherer:
+    return Gatherer(total=total, share=1 / 8)  # A network may have one on each of its layers.
+
+
 def _buffers_of(model: anypca.Model, whiten: str | None, eps: float) -> dict[str, torch.Tensor]:
     forward = backward = model.components
     if whiten:
@@ -262,4 +266,4 @@ def _solve_if_possible(layer: PCA, *_: Any) -> None:
 def _after_loading(layer: PCA, _: Any) -> None:
     layer._is_stale = False
     layer._is_ready = bool(layer.is_fitted)
-    layer._seen = None if layer._is_ready else Gatherer()
+    layer._seen = None if layer._is_ready else _gatherer()
