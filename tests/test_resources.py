@@ -98,3 +98,20 @@ def test_a_limit_of_one_thread_starts_none(monkeypatch):
     x = np.random.default_rng(0).random((60_000, 100), np.float32)
     with threadpool_limits(1):
         assert anypca.fit(x, 5).n_components == 5
+
+
+@pytest.mark.only("jax")
+@pytest.mark.parametrize("shape", [(100_000, 200), (200, 100_000)])
+def test_jax_makes_no_copy_of_the_data(lib, shape):
+    import jax
+
+    x = np.random.default_rng(0).integers(0, 100, shape, dtype=np.uint8)
+    x[::3, ::2] += 100
+    x[:, 7] = 9
+    fit = (
+        jax.jit(lambda x: anypca.fit(x, 1, solver="svd" if shape[0] > 200 else "auto"))
+        .lower(lib(x, np.uint8))
+        .compile()
+    )
+    lib.assert_close(fit(lib(x, np.uint8)).components, anypca.fit(x, 1).components)
+    assert lib.name == "jax-gpu" or fit.memory_analysis().temp_size_in_bytes < 4 * x.size

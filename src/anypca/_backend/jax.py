@@ -17,6 +17,15 @@ from anypca._backend.trees import Tree
 
 T = TypeVar("T")
 
+
+class Flipped(Tree):
+    """Stands in for a transpose that is only ever cut into row blocks. XLA would copy it whole."""
+
+    source: Array
+    ops = property(lambda self: JAX)
+    shape = property(lambda self: self.source.shape[::-1])
+
+
 for kind in Tree.kinds:
     jax.tree_util.register_dataclass(kind)
 
@@ -62,6 +71,10 @@ class JaxBackend(Backend):
 
     def copy(self, a: Array) -> Array:
         return jnp.array(a)  # On the CPU an array may share a NumPy array's memory.
+
+    def flipped(self, a: Array) -> Array:
+        is_large = a.ndim == 2 and 4 * a.size > self.most_block_bytes
+        return Flipped(source=a) if is_large and a.shape[1] > max(2 * a.shape[0], 256) else a.mT
 
     def session(self) -> contextlib.AbstractContextManager[Any]:
         return jax.default_matmul_precision("highest")
@@ -112,8 +125,12 @@ class JaxBackend(Backend):
         rows: int,
         combine: Callable[[T, T], T] = add,
     ) -> T:
-        if combine is not add or operands[0].shape[-2] <= rows:
+        if operands[0].shape[-2] <= rows:
             return function(*operands)
+        if combine is not add:
+            loop = functools.partial(_scan_combine, function, combine, rows)
+            shares: Array = _for_each_shard(loop, operands, 0)
+            return functools.reduce(combine, shares)
         sums = _for_each_shard(functools.partial(_scan_sum, function, rows), operands, 0)
         return jax.tree.map(lambda a: a.sum(axis=0), sums)
 
@@ -183,6 +200,8 @@ def _with_auto_axes(evaluate: Callable[[Any], T], variables: Any, placed: list[A
 
 def _for_each_shard(loop: Callable[..., T], operands: Sequence[Array], axis: int) -> T:
     """Run a loop on each device's share of the rows: a slice across shares would gather them."""
+    if isinstance(operands[0], Flipped):
+        return jax.tree.map(lambda a: jnp.expand_dims(a, axis), loop(*operands))
     shards = math.gcd(operands[0].shape[-2], jax.device_count())
     split = [
         a.reshape(*a.shape[:-2], shards, -1, a.shape[-1]) if has_rows(a) else a for a in operands
@@ -191,7 +210,25 @@ def _for_each_shard(loop: Callable[..., T], operands: Sequence[Array], axis: int
 
 
 def _cut(operands: Sequence[Array], start: Array, rows: int) -> list[Array]:
-    return [lax.dynamic_slice_in_dim(a, start, rows, -2) if has_rows(a) else a for a in operands]
+    def cut(a: Array) -> Array:
+        if isinstance(a, Flipped):
+            return lax.dynamic_slice_in_dim(a.source, start, rows, -1).mT
+        return lax.dynamic_slice_in_dim(a, start, rows, -2)
+
+    return [cut(a) if has_rows(a) else a for a in operands]
+
+
+def _scan_combine(
+    function: Callable[..., T], combine: Callable[[T, T], T], rows: int, *operands: Array
+) -> T:
+    n = operands[0].shape[-2]
+    head = n if n < 2 * rows else rows + n % rows
+
+    def advance(total: T, start: Array) -> tuple[T, None]:
+        return combine(total, function(*_cut(operands, start, rows))), None
+
+    first = function(*_cut(operands, 0, head))
+    return first if head == n else lax.scan(advance, first, jnp.arange(head, n, rows))[0]
 
 
 def _scan_sum(function: Callable[..., T], rows: int, *operands: Array) -> T:

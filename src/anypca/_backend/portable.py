@@ -116,6 +116,10 @@ class Backend:
     def copy(self, a: Array) -> Array:
         return self.xp.asarray(a, copy=True)
 
+    def flipped(self, a: Array) -> Array:
+        """aᵀ, to be read in row blocks."""
+        return a.mT
+
     def compact(self, a: Array) -> Array:
         """`a`, ready to be used in several products."""
         return a

@@ -92,7 +92,7 @@ class DenseView(Tree):
 
     def transposed(self) -> Self:
         flipped = map_arrays(lambda a: a.mT, self._replace(x=None, squares=None, known=None))
-        return flipped._replace(x=self.x.mT)
+        return flipped._replace(x=self.ops.flipped(self.x))
 
     def widened(self) -> Self:
         terms = self._replace(x=None, squares=None, known=None)
