@@ -265,4 +265,4 @@ def _scan_map(function: Callable[..., Array], rows: int, *operands: Array) -> Ar
     return lax.scan(fill, jnp.zeros((*like.shape[:-2], n, like.shape[-1]), like.dtype), starts)[0]
 
 
-JAX = JaxBackend()
+JAX: JaxBackend = JaxBackend()

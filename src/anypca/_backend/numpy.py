@@ -13,7 +13,7 @@ from anypca._backend.portable import MEGABYTE, PRODUCT_TERMS, SUM_TERMS, Array, 
 T = TypeVar("T")
 
 _THREADED_BYTES = 128 * MEGABYTE
-_LARGE_PRODUCT = 2**28  # Multiplications that are worth a second thread.
+_LARGE_PRODUCT = 2**27  # Multiplications that are worth a second thread.
 
 
 class NumpyBackend(Backend):
@@ -40,8 +40,7 @@ class NumpyBackend(Backend):
         return bool(flags.all())
 
     def working_on(self, size: int) -> contextlib.AbstractContextManager[Any]:
-        nothing = super().working_on(size)
-        return threads.taken() if size > 16 * MEGABYTE else nothing
+        return threads.taken() if size > 16 * MEGABYTE else contextlib.nullcontext()
 
     def even_rows(self, n: int, most: int) -> int:
         team = threads.available()

@@ -198,9 +198,6 @@ class Backend:
 
     def working_on(self, size: int) -> contextlib.AbstractContextManager[Any]:
         """The context for a whole job on data of `size` bytes."""
-        if size > self.block_bytes:
-            # Once glibc has freed a buffer this large, it stops mapping each block anew.
-            np.empty(31 * MEGABYTE, np.uint8)
         return contextlib.nullcontext()
 
     def spread_over_threads(

@@ -84,6 +84,12 @@ class TorchBackend(Backend):
     def may_differentiate(self, a: Array) -> bool:
         return isinstance(a, torch.Tensor) and _carries_gradient(a)
 
+    def working_on(self, size: int) -> contextlib.AbstractContextManager[Any]:
+        if size > self.block_bytes and not self.on_gpu:
+            # Once glibc has freed a buffer this large, it stops mapping each block anew.
+            torch.empty(31 * MEGABYTE, dtype=torch.uint8, device="cpu")
+        return super().working_on(size)
+
     def blocks(self, operands: Sequence[Array], rows: int) -> list[Callable[[], list[Array]]]:
         if not getattr(operands[0], "requires_grad", False):
             return super().blocks(operands, rows)

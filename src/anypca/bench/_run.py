@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import importlib.metadata
 import itertools
 import math
@@ -27,6 +28,7 @@ from anypca.bench._report import Report, Row
 from anypca.bench._workloads import QUICK, Workload, worst_error
 
 DTYPES = ("float32", "float64", "bfloat16", "float16")
+_TURNS = 4
 _PAUSE = 0.15  # A library's threads spin for a while after a call, and would slow the next one.
 
 
@@ -97,26 +99,38 @@ class _Race:
         if self.peers:
             found = _methods.peers(device.library, workload, blank.backend not in CPU)
             methods |= {(name, True): peer for name, peer in found.items()}
-        rows: list[Row] = []
-        for (name, is_peer), method in methods.items():
-            row = dataclasses.replace(blank, method=name, is_peer=is_peer)
-            with _noting(rows, row), warnings.catch_warnings():
-                warnings.simplefilter("ignore", AccuracyWarning)  # The error is in the table.
-                rows.append(self._measure(row, lambda method=method: method(x), device))  # type: ignore[misc]
-        return rows
+        failures: list[Row] = []
+        calls: dict[Row, Callable[[], Any]] = {}
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", AccuracyWarning)  # The error is in the table.
+            for (name, is_peer), method in methods.items():
+                row = dataclasses.replace(blank, method=name, is_peer=is_peer)
+                with _noting(failures, row):
+                    call = functools.partial(method, x)
+                    calls[self._warm_up(row, call, device)] = call
+            return self._take_turns(calls, device) + failures
 
-    def _measure(self, row: Row, call: Callable[[], Any], device: Device) -> Row:
+    def _warm_up(self, row: Row, call: Callable[[], Any], device: Device) -> Row:
         self._check_clock()
-        time.sleep(min(_PAUSE, self.seconds))
         first, variances = _timed(call, device)
-        times = [_timed(call, device)[0]]
-        while sum(times) < self.seconds:
-            times.append(_timed(call, device)[0])
         error = worst_error(backend_of(variances).to_numpy(variances), self.exact)  # type: ignore[arg-type]
-        peak = device.peak_bytes(call)
-        return dataclasses.replace(
-            row, seconds=statistics.median(times), first_seconds=first, error=error, peak_bytes=peak
-        )
+        return dataclasses.replace(row, first_seconds=first, error=error)
+
+    def _take_turns(self, calls: dict[Row, Callable[[], Any]], device: Device) -> list[Row]:
+        """The methods alternate, so that a machine whose speed drifts favours none."""
+        times: dict[Row, list[float]] = {row: [] for row in calls}
+        for turn in range(1, _TURNS + 1):
+            for row, call in calls.items():
+                if turn == 1 or sum(times[row]) < self.seconds:
+                    time.sleep(min(_PAUSE, self.seconds))
+                while not times[row] or sum(times[row]) < self.seconds * turn / _TURNS:
+                    times[row].append(_timed(call, device)[0])
+        return [
+            dataclasses.replace(
+                row, seconds=statistics.median(times[row]), peak_bytes=device.peak_bytes(call)
+            )
+            for row, call in calls.items()
+        ]
 
     def _check_clock(self) -> None:
         if time.monotonic() > self.deadline:
