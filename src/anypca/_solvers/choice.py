@@ -101,6 +101,7 @@ def _passes_worth_direct(shape: Shape, ops: Backend, density: float, count: int)
     # Reading and centring an entry costs as much as 80 flops. A GPU has no symmetric product.
     one_pass = long * short * density * (4 * width + 80) + 60 * short * width**2
     one_pass = problems * (one_pass + _eigh_cost(3 * width, on_gpu) + 2 * _eigh_cost(width, on_gpu))
+    one_pass *= 1.25 if d > 1.5 * n else 1  # Blocks of columns are slower to read.
     one_pass += 2e10 if on_gpu else 1.5e8  # The calls themselves.
 
     solve = _eigh_cost(short, on_gpu)

@@ -134,7 +134,7 @@ WORKLOADS = {
 }
 QUICK = [
     Workload("tall", (200_000, 128), 16),
-    Workload("square", (8000, 2000), 20),
+    Workload("square", (2500, 2000), 20),
     Workload("wide", (500, 20_000), 20),
 ]
 ON_GPU = [
