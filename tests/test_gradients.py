@@ -1,5 +1,7 @@
 """Gradients in torch and JAX, against finite differences of an independent float64 PCA."""
 
+import importlib
+
 import numpy as np
 import pytest
 from oracle import centred, everyday, planted, with_signs
@@ -175,3 +177,25 @@ def test_no_graph_is_built_where_none_is_wanted(lib):
     assert not anypca.moments(x).fit(2).components.requires_grad
     with torch.no_grad():
         assert anypca.fit(x, 2).ties is None
+
+
+@pytest.mark.single
+@pytest.mark.parametrize("fit", [anypca.fit, anypca.fit_kernel])
+def test_second_derivatives_are_refused(lib, fit):
+    transforms = importlib.import_module("torch.func" if lib.name.startswith("torch") else "jax")
+    first = transforms.grad(lambda x: fit(x, 2).explained_variance.sum())
+    for second in (transforms.jacrev, transforms.jacfwd):
+        with pytest.raises(NotImplementedError, match="first derivatives only"):
+            second(first)(lib(X))
+
+
+@pytest.mark.only("torch")
+def test_forward_mode_agrees_with_reverse_mode(lib):
+    import torch
+
+    def variances(x):
+        return anypca.fit(x, 2).explained_variance
+
+    lib.assert_close(
+        torch.func.jacfwd(variances)(lib(X)), lib.read(torch.func.jacrev(variances)(lib(X)))
+    )

@@ -12,7 +12,15 @@ import numpy as np
 from jax import lax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-from anypca._backend.portable import MEGABYTE, Array, Backend, DType, add, has_rows
+from anypca._backend.portable import (
+    FIRST_ORDER_ONLY,
+    MEGABYTE,
+    Array,
+    Backend,
+    DType,
+    add,
+    has_rows,
+)
 from anypca._backend.trees import Tree
 
 T = TypeVar("T")
@@ -114,7 +122,7 @@ class JaxBackend(Backend):
         @function.defjvp
         def _(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> Any:
             with self.session():
-                return jax.jvp(ruled, primals, tangents)
+                return jax.jvp(ruled, _first_order(primals), tangents)
 
         return function(*inputs)
 
@@ -158,6 +166,17 @@ class JaxBackend(Backend):
 
     def _triangle(self, a: Array) -> Array:
         return jnp.linalg.qr(a, mode="r")
+
+
+@jax.custom_jvp
+def _first_order(primals: T) -> T:
+    """The identity. It is used inside the derivative rule, so only a second derivative sees it."""
+    return primals
+
+
+@_first_order.defjvp
+def _(primals: Any, tangents: Any) -> Any:
+    raise NotImplementedError(FIRST_ORDER_ONLY)
 
 
 def _is_array(leaf: object) -> bool:

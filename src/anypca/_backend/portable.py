@@ -16,6 +16,7 @@ MEGABYTE = 2**20
 # Rounding in a sum grows with its length, so longer sums are cut into pieces.
 PRODUCT_TERMS = 4096
 SUM_TERMS = 32
+FIRST_ORDER_ONLY = "a fit has first derivatives only; stop its gradient to differentiate twice"
 
 
 def add(first: Any, second: Any) -> Any:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import array_api_compat.torch as xp
 import numpy as np
@@ -12,6 +12,9 @@ from torch._subclasses import FakeTensor
 from torch.autograd import forward_ad
 
 from anypca._backend.portable import MEGABYTE, Array, Backend, DType, has_rows
+from anypca._backend.torch_order import FirstOrder
+
+T = TypeVar("T")
 
 _PANEL = 128
 _LARGE_PRODUCT = 2**23  # Multiplications past which a product's kernel matters more than its call.
@@ -83,6 +86,9 @@ class TorchBackend(Backend):
 
     def may_differentiate(self, a: Array) -> bool:
         return isinstance(a, torch.Tensor) and _carries_gradient(a)
+
+    def differentiable(self, plain: Callable[..., T], ruled: Callable[..., T], *inputs: Array) -> T:
+        return ruled(*(FirstOrder.apply(a) if _carries_gradient(a) else a for a in inputs))
 
     def working_on(self, size: int) -> contextlib.AbstractContextManager[Any]:
         if size > self.block_bytes and not self.on_gpu:
