@@ -101,7 +101,7 @@ def _fit_ruled(
         plan,
         plan.goal.with_count(plan.rank),
     )
-    count = plan.goal.count_for(whole.values) or plan.goal.count
+    count = plan.goal.count_among(whole.values)
     solution = leading_part(whole.values, whole.vectors, count, samples.dtype)
 
     live, _ = measure(samples, columns.mean, nonzero(columns.spread))

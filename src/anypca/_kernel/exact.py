@@ -40,9 +40,7 @@ class Operator(Tree):
 
     @step
     def dense(self) -> Array:
-        matrix = self.stored
-        if matrix is None:
-            matrix = self.kernel.each_block(self.x, self.x, lambda block: block)
+        matrix = self.kernel.matrix(self.x) if self.stored is None else self.stored
         return self.centre(matrix - self.means) / self.unit
 
     def centre(self, rows: Array) -> Array:
@@ -73,7 +71,7 @@ def operator_of(kernel: Kernel, x: Array) -> Operator:
     if kernel.function == "precomputed":
         stored = x
     elif x.shape[0] ** 2 * kernel.ops.itemsize(x.dtype) <= STORED_BYTES:
-        stored = _whole_matrix(kernel, x)
+        stored = kernel.matrix(x)
     return Operator(kernel=kernel, x=x, stored=stored, **_statistics(kernel, x, stored))
 
 
@@ -93,7 +91,7 @@ def solve(operator: Operator, goal: Goal) -> tuple[Expansion, str, Array]:
             return _expansion(operator, *pairs, count), "randomized", ritz.converged
     check_size(n, n)
     values, vectors = _all_pairs(operator)
-    count = goal.count_for(values) or goal.count
+    count = goal.count_among(values)
     return _expansion(operator, values, vectors, None, count), "gram", None
 
 
@@ -102,17 +100,12 @@ def solve_with_gradient(operator: Operator, goal: Goal) -> tuple[Expansion, str,
     n = operator.x.shape[0]
     check_size(n, n)
     values, vectors = _all_pairs(operator)
-    count = goal.count_for(values) or goal.count
+    count = goal.count_among(values)
     images = operator.product(vectors[:count, :])
     tolerance = operator.tolerance(goal.tolerance.relative)
     growth, turn, _ = perturbation(images, values, vectors, tolerance)
     values, vectors = values[:count] + growth, vectors[:count, :] + turn
     return _expansion(operator, values, vectors, None, count), "gram", None
-
-
-@step
-def _whole_matrix(kernel: Kernel, x: Array) -> Array:
-    return kernel.each_block(x, x, lambda block: block)
 
 
 @step

@@ -55,6 +55,11 @@ class Kernel(Tree):
         return ops.map_blocks(lambda block: then(matrix(ops.cast(block, rows.dtype))), [x], size)
 
     @step
+    def matrix(self, rows: Array) -> Array:
+        """The whole kernel matrix of `rows` with themselves."""
+        return self.each_block(rows, rows, lambda block: block)
+
+    @step
     def diagonal(self, x: Array) -> Array:
         """k(row, row) for each row, as a column."""
         ops = self.ops

@@ -28,7 +28,7 @@ def choose_landmarks(kernel: Kernel, x: Array, count: int, seed: int) -> Array:
     sample = ops.cast(sample, kernel.unit.dtype)
     if count >= size:
         return sample
-    residual = _kernel_matrix(*map_arrays(ops.stop_gradient, (kernel, sample)))
+    residual = kernel.matrix(sample)
     is_free, chosen = ops.xp.ones_like(sample[:, 0], dtype=ops.xp.bool), []
     width = math.ceil(count / _ROUNDS)
     for start in range(0, count, width):
@@ -36,11 +36,6 @@ def choose_landmarks(kernel: Kernel, x: Array, count: int, seed: int) -> Array:
         residual, is_free, pivots = _pivot(residual, is_free, luck, width)
         chosen.append(pivots)
     return ops.xp.take(sample, ops.xp.concat(chosen)[:count], axis=0)
-
-
-@step
-def _kernel_matrix(kernel: Kernel, rows: Array) -> Array:
-    return kernel.each_block(rows, rows, lambda block: block)
 
 
 @step
@@ -69,7 +64,7 @@ def _inverse_root(matrix: Array) -> tuple[Array, Array]:
 
 def solve(kernel: Kernel, x: Array, landmarks: Array, goal: Goal) -> Expansion:
     values, whole = _all_components(kernel, x, landmarks)
-    count = goal.count_for(values / nonzero(whole.trace)) or goal.count
+    count = goal.count_among(values / nonzero(whole.trace))
     return _first(whole, kernel, x, landmarks, count)
 
 
@@ -77,7 +72,7 @@ def solve(kernel: Kernel, x: Array, landmarks: Array, goal: Goal) -> Expansion:
 def _all_components(kernel: Kernel, x: Array, landmarks: Array) -> tuple[Array, Expansion]:
     ops, dtype, (n, m) = kernel.ops, landmarks.dtype, (x.shape[0], landmarks.shape[0])
     xp, matrix = ops.xp, kernel.against(landmarks)
-    among = _kernel_matrix(kernel, landmarks)
+    among = kernel.matrix(landmarks)
     basis, signs = _inverse_root(among)
     guess = ops.column_sums(among) / m  # Near the mean, so that centring afterwards is accurate.
 

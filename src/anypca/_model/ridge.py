@@ -30,7 +30,7 @@ def kernel_ridge(kernel: Kernel, scores: Array, rows: Array, alpha: float) -> Ke
     with ops.session():
         unit = ops.xp.ones_like(kernel.unit) if kernel.function == "linear" else kernel.unit
         kernel = kernel._replace(origin=0 * scores[:1, :], unit=unit).measured(scores)
-        matrix = kernel.each_block(scores, scores, lambda k: k) + alpha * ops.eye(n, scores.dtype)
+        matrix = kernel.matrix(scores) + alpha * ops.eye(n, scores.dtype)
         zeros = 0 * rows[0, :]
         return KernelRidge(
             mean=zeros,

@@ -51,6 +51,10 @@ def solve(view: View, goal: Goal, solver: str, is_traced: bool) -> tuple[Solutio
     return _named(direct, view, goal), direct
 
 
+def _is_wide(n: int, d: int) -> bool:
+    return d > 1.5 * n
+
+
 def _direct(n: int, d: int) -> str:
     return "covariance" if d <= n else "gram"
 
@@ -81,7 +85,7 @@ def _named(solver: str, view: View, goal: Goal) -> Solution:
 
 def _on_short_side(solver: Callable[[View, Goal], Solution], view: View, goal: Goal) -> Solution:
     n, d = view.shape[-2:]
-    return gram.on_transpose(solver, view, goal) if d > 1.5 * n else solver(view, goal)
+    return gram.on_transpose(solver, view, goal) if _is_wide(n, d) else solver(view, goal)
 
 
 def _most_worth_iterating(shape: Shape, ops: Backend, density: float) -> int:
@@ -101,7 +105,7 @@ def _passes_worth_direct(shape: Shape, ops: Backend, density: float, count: int)
     # Reading and centring an entry costs as much as 80 flops. A GPU has no symmetric product.
     one_pass = long * short * density * (4 * width + 80) + 60 * short * width**2
     one_pass = problems * (one_pass + _eigh_cost(3 * width, on_gpu) + 2 * _eigh_cost(width, on_gpu))
-    one_pass *= 1.25 if d > 1.5 * n else 1  # Blocks of columns are slower to read.
+    one_pass *= 1.25 if _is_wide(n, d) else 1  # Blocks of columns are slower to read.
     one_pass += 2e10 if on_gpu else 1.5e8  # The calls themselves.
 
     solve = _eigh_cost(short, on_gpu)

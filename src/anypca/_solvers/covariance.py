@@ -28,7 +28,7 @@ def solve_scatter(scatter: Array, squares: Array, goal: Goal) -> Solution:
 
 def _all_pairs(scatter: Array, goal: Goal) -> tuple[Array, Array, int]:
     values, vectors = eigh(scatter)
-    return values, vectors, goal.count_for(values) or goal.count
+    return values, vectors, goal.count_among(values)
 
 
 def _leading_pairs(scatter: Array, goal: Goal) -> tuple[Array, Array, int] | None:

@@ -28,6 +28,10 @@ class Goal:
         count = count_for_fraction(shares, self.fraction, self.tolerance.floor / 8)
         return self.count if count is None and len(shares) == self.count else count
 
+    def count_among(self, values: Array) -> int:
+        """How many to keep, where these are all the eigenvalues there are."""
+        return self.count_for(values) or self.count
+
     def with_count(self, count: int) -> Self:
         return dataclasses.replace(self, count=count, fraction=None, nulls=0)
 
@@ -46,7 +50,7 @@ class Solution(Tree):
 
 def exact_solution(values: Array, vectors: Array, goal: Goal, dtype: DType) -> Solution:
     """The wanted part of a whole decomposition that needs no judging."""
-    return leading_part(values, vectors, goal.count_for(values) or goal.count, dtype)
+    return leading_part(values, vectors, goal.count_among(values), dtype)
 
 
 @step
