@@ -20,7 +20,8 @@ from anypca._extras import require
 from anypca._fitting.moments import Moments
 from anypca._kernel.functions import Kernel
 from anypca._model.kernel import KernelModel
-from anypca._model.model import Model
+from anypca._model.model import FLOAT64_EPSILON, Model
+from anypca._model.spectrum import solver_code
 from anypca._model.whitening import Whitening
 from anypca._view.base import Columns
 from anypca._view.digest import Digest
@@ -106,7 +107,18 @@ def _rebuild(description: Any, arrays: dict[str, np.ndarray]) -> Any:
     if "array" in description:
         return arrays[description["array"]]
     fields = {name: _rebuild(value, arrays) for name, value in description["fields"].items()}
-    return _KINDS[description["kind"]](**fields)
+    return _KINDS[description["kind"]](**_upgraded(description["kind"], fields))
+
+
+def _upgraded(kind: str, fields: dict[str, Any]) -> dict[str, Any]:
+    """The fields of an object of release 0.1.0, as they are now."""
+    if "solver" in fields:
+        fields["solver_code"] = solver_code(fields.pop("solver"))
+        fields["max_components"] = float(fields["max_components"])
+    if kind == "Model" and "column_sizes" not in fields:
+        fields["column_sizes"] = np.ones_like(fields["mean"])
+        fields["epsilon"] = FLOAT64_EPSILON  # With this, every direction has the highest floor.
+    return fields
 
 
 def _checksum(fields: Any, arrays: dict[str, np.ndarray]) -> int:

@@ -18,6 +18,7 @@ from anypca._view.fused import FusedSamples
 from anypca._view.survey import measure
 
 _STACK_PART = 3 * 2**20  # Entries of a stack that stay in cache through all the passes.
+_FACTS = ("solver_code", "max_components", "floor", "epsilon")
 
 
 def fit_dense(
@@ -29,7 +30,7 @@ def fit_dense(
         return _fit_plain(samples, center, standardize, plan, refuse)
 
     # Both routes must give the same tree, so what may differ between them is set afterwards.
-    solvers = []
+    facts = []
 
     def route(method: Callable[..., Model]) -> Callable[..., Model]:
         def run(*arrays: Array) -> Model:
@@ -38,17 +39,14 @@ def fit_dense(
             model = method(
                 samples._replace(x=x, weights=weights, count=count), *options, plan, refuse
             )
-            solvers.append(model.solver)
-            ties = model.ties
-            if ties is None:
-                ties = ops.xp.zeros_like(model.components[..., : model.n_components])
-            return model._replace(solver="", ties=ties, count=None)
+            facts.append({name: getattr(model, name) for name in _FACTS})
+            return model._replace(count=None, **dict.fromkeys(_FACTS))
 
         return run
 
     model = ops.differentiable(route(_fit_plain), route(_fit_ruled), *filter(is_array, inputs))
     count = samples.count[..., 0, 0] if is_array(samples.count) else samples.count
-    return model._replace(solver=solvers[0], count=count)
+    return model._replace(**facts[0], count=count)
 
 
 def _fit_plain(

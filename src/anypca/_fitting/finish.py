@@ -5,8 +5,8 @@ from anypca._contract import default_tol
 from anypca._fitting.plan import Plan
 from anypca._linalg.basics import root
 from anypca._linalg.dense import extend_basis
-from anypca._linalg.spectrum import minka_count
 from anypca._model.model import Model
+from anypca._model.spectrum import solver_code
 from anypca._solvers.problem import Solution
 from anypca._view.base import Centring
 from anypca._view.survey import row_bytes
@@ -21,16 +21,16 @@ def finish(solution: Solution, centring: Centring, plan: Plan, solver: str) -> M
         **_arrays(solution._replace(vectors=vectors), centring),
         count=centring.count[..., 0, 0] if is_array(centring.count) else centring.count,
         ddof=request.ddof,
-        solver=solver,
-        max_components=plan.limit,
+        solver_code=solver_code(solver),
+        max_components=float(plan.limit),
+        epsilon=solution.ops.epsilon(vectors.dtype),
         floor=plan.goal.tolerance.floor,
         feature_axis=request.feature_axis,
         feature_names=request.feature_names,
         frame_library=request.frame_library,
-    )
+    )._with_fixed_structure()
     if request.is_mle:
-        shares = model._shares()
-        return model.truncate(minka_count(shares, float(model.count), model.floor**2 * shares[0]))
+        return model.truncate(model._likeliest_count())
     return model
 
 
@@ -52,6 +52,7 @@ def _arrays(solution: Solution, centring: Centring) -> dict[str, Array]:
         "total_norm": norm[..., 0],
         "leftover_norm": (norm * root(solution.leftover))[..., 0],
         "ties": None if ties is None else signs * ties * signs.mT,
+        "column_sizes": xp.ones_like(mean),
         "mean": mean,
         "mean_remainder": xp.zeros_like(mean)
         if centring.remainder is None

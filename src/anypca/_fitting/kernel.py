@@ -21,6 +21,7 @@ from anypca._kernel.expansion import Expansion
 from anypca._kernel.functions import KERNELS, WITH_GAMMA, Kernel
 from anypca._linalg.basics import hypot, length, nonzero, root
 from anypca._model.kernel import KernelModel
+from anypca._model.spectrum import solver_code
 from anypca._solvers.problem import Goal, check_matrix_size
 from anypca._view.base import Columns
 from anypca._view.dense import DenseSamples
@@ -98,8 +99,8 @@ def fit_kernel(
             given_gamma=None if is_array(gamma) or kernel not in WITH_GAMMA else gamma,
             count=float(n),
             ddof=request.ddof,
-            solver=solver,
-            max_components=limit,
+            solver_code=solver_code(solver),
+            max_components=float(limit),
             floor=tolerance.floor,
             feature_axis=request.feature_axis,
             feature_names=data.names,

@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from typing import Any, Self
 
-from anypca._backend import Array, Backend, DType, Tree, backend_of, map_arrays, static
+import numpy as np
+
+from anypca._backend import Array, Backend, DType, Tree, backend_of, is_array, map_arrays, static
 from anypca._backend.portable import add
 from anypca._backend.sparse import Csr
 from anypca._input.data import Data
@@ -11,6 +13,13 @@ from anypca._input.frames import Names
 from anypca._linalg.basics import split_at_float32
 from anypca._view.sparse import SparseSamples
 from anypca._view.survey import row_bytes, subtract
+
+
+def per_problem(value: Any, axes: int = 1) -> Any:
+    """A float as it is, or an array of one value for each problem with `axes` more axes."""
+    if isinstance(value, int | float):
+        return value
+    return value[(..., *[None] * axes)]
 
 
 class Mapping(Tree):
@@ -32,6 +41,12 @@ class Mapping(Tree):
         """The same map in the library, device and precision (float32 at least) of `like`."""
         data = Data(like, name="like")
         return data.ops.beside(self._converted(data.ops, data.precision), data.array)
+
+    def _on_host(self, value: Any) -> np.ndarray:
+        """The values of an array or a float."""
+        if is_array(value):
+            value = self.ops.to_numpy(value)
+        return np.asarray(value, dtype=float)
 
     def _converted(self, ops: Backend, dtype: DType) -> Self:
         source, model = self.ops, self

@@ -5,12 +5,16 @@ from typing import Any, Self
 
 import numpy as np
 
-from anypca._backend import Array, static
+from anypca._backend import Array, backend_of, static
 from anypca._input.frames import labelled
-from anypca._linalg.basics import length, nonzero
+from anypca._linalg.basics import length, nonzero, root, squared_norms
+from anypca._linalg.dense import project_out
 from anypca._model.apply import RowFunction, Side, apply, features
+from anypca._model.mapping import per_problem
 from anypca._model.spectrum import Spectrum
 from anypca._model.whitening import Whitening, whitening_of
+
+FLOAT64_EPSILON = 2.0**-52
 
 
 class Model(Spectrum):
@@ -22,7 +26,12 @@ class Model(Spectrum):
 
     components: Array  # (k, d), orthonormal rows.
     leftover_norm: Array  # As `total_norm`, for the components not kept.
-    # Zero, but carries the gradient that tied components cannot. Absent if none is wanted.
+    # (d,): the norm of each scaled and weighted column before centring, as a share of the first
+    # singular value, and 1 for a constant column. Rounding in a column is in proportion to it.
+    column_sizes: Array
+    epsilon: Array  # That of the dtype that was fitted. A leaf, as `floor` is.
+    # Zero, but carries the gradient that tied components cannot. Absent if none is wanted,
+    # except in JAX, where a tree's structure must not depend on that.
     ties: Array | None = None
     frame_library: str | None = static(default=None)
 
@@ -75,6 +84,16 @@ class Model(Spectrum):
         """
         return whitening_of(self, method, eps)
 
+    def to(self, like: Any) -> Self:
+        """The same model in the library, device and precision (float32 at least) of `like`."""
+        return super().to(like)._with_fixed_structure()
+
+    def _with_fixed_structure(self) -> Self:
+        if self.ties is not None or not self.ops.compiles:
+            return self
+        ties = self.ops.xp.zeros_like(self.components[..., : self.n_components])
+        return self._replace(ties=ties)
+
     def _transform(self, x: Any, axis: int | None, check: bool) -> Any:
         return apply(self, Model._scores, x, axis, features(self), self._components(), check)
 
@@ -125,11 +144,25 @@ class Model(Spectrum):
         with self.ops.session():
             return self.leftover_norm / math.sqrt(max(self.n_features - self.n_components, 1))
 
+    def _is_null(self) -> Array:
+        sizes = self.ops.xp.sum(abs(self.components) * self.column_sizes[..., None, :], axis=-1)
+        return self.singular_values <= self._floor_of(sizes)
+
+    def _floor_of(self, sizes: Array) -> Array:
+        """The largest singular value that rounding gives directions whose columns are this size."""
+        xp = self.ops.xp
+        least = xp.zeros_like(sizes) + FLOAT64_EPSILON / per_problem(self.epsilon)
+        return self._highest_floor() * xp.where(sizes < 1, xp.maximum(sizes, least), 1.0)
+
     def _is_singular(self) -> Array:
-        is_singular = self._is_null()[..., -1]
-        if self.n_components == self.n_features:
+        """Whether any direction, kept or not, has no variance."""
+        ops, discarded = self.ops, self.n_features - self.n_components
+        is_singular = ops.xp.any(self._is_null(), axis=-1)
+        noise = self._noise_norm()[..., None]
+        if not discarded or ops.holds(noise > self._highest_floor()):
             return is_singular
-        return is_singular | (self._noise_norm() <= self.floor * self.singular_values[..., 0])
+        size = length(_axis_distances(self.components) * self.column_sizes) / math.sqrt(discarded)
+        return is_singular | (noise <= self._floor_of(size))[..., 0]
 
     def _first(self, count: int) -> Self:
         if count == self.n_components:
@@ -150,3 +183,17 @@ class Model(Spectrum):
             return None
         order = np.argsort(-abs(self.ops.to_numpy(self.components)), axis=-1, kind="stable")
         return [tuple(names[i] for i in row[:3]) for row in order]
+
+
+def _axis_distances(components: Array) -> Array:
+    """How far each feature's unit vector is from the span of the components."""
+    ops, (k, d) = backend_of(components), components.shape[-2:]
+    xp = ops.xp
+    leverages = squared_norms(components.mT)
+    # 1 - leverage cancels for the k nearest axes, and for no others, so those are projected.
+    nearest = xp.argsort(-leverages, axis=-1)[..., :k, None]
+    is_nearest = nearest == ops.arange(d, nearest.dtype)
+    axes = ops.cast(is_nearest, components.dtype)
+    rest = project_out(project_out(axes, components), components)
+    exact = xp.sum(axes * length(rest), axis=-2)
+    return xp.where(xp.any(is_nearest, axis=-2), exact, root(1 - leverages))

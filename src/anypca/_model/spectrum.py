@@ -7,20 +7,39 @@ import numpy as np
 from anypca._backend import Array, static
 from anypca._input.data import is_integer
 from anypca._linalg.basics import nonzero
-from anypca._linalg.spectrum import count_for_fraction, knee
+from anypca._linalg.spectrum import count_for_fraction, knee, minka_count
 from anypca._model.apply import Side
-from anypca._model.mapping import Mapping
+from anypca._model.mapping import Mapping, per_problem
 from anypca._model.summary import Summary
+
+# Files and pytrees hold a solver's place in this list, so new names go at its end.
+SOLVER_NAMES = ("covariance", "svd", "gram", "randomized", "nystrom")
+# A sum of shares is known to this part of the floor, which is four roundings.
+_SHARE_ROUNDING = 1 / 8
+
+
+def solver_code(name: str) -> float:
+    return float(SOLVER_NAMES.index(name))
 
 
 class Spectrum(Mapping):
     singular_values: Array
     total_norm: Array  # The root of the sum of all squared singular values, kept or not.
-    count: Array  # `n_samples`, as a float where it is known.
     ddof: float = static()
-    solver: str = static()
-    max_components: int = static()
-    floor: float = static()  # A singular value up to this share of the first is null.
+    # These depend on the data, so they are leaves of the tree. They are floats until JAX makes
+    # them arrays, with one value for each problem.
+    count: Array  # The number of rows, or the sum of their weights.
+    solver_code: Array
+    max_components: Array
+    floor: Array  # No singular value above this share of the first is null.
+
+    @property
+    def solver(self) -> str:
+        """The name of the method that found the components, or "traced" if JAX hides it."""
+        if self.ops.is_traced(self.solver_code):
+            return "traced"
+        codes = np.unique(self._on_host(self.solver_code))
+        return ", ".join(SOLVER_NAMES[int(code)] for code in codes)
 
     @property
     def n_components(self) -> int:
@@ -62,8 +81,13 @@ class Spectrum(Mapping):
         if not 0 < fraction <= 1:
             raise ValueError(f"fraction must be above 0 and at most 1, but is {fraction!r}")
         shares = self._shares()
-        count = count_for_fraction(shares, fraction, self.floor / 8)
-        if count is None and self.n_components < self.max_components:
+        count = count_for_fraction(shares, fraction, self._share_rounding())
+        with self.ops.session():
+            (nulls,) = np.nonzero(self._on_host(self._is_null()))
+        if nulls.size:
+            before_nulls = max(int(nulls[0]), 1)
+            return min(count or before_nulls, before_nulls)
+        if count is None and self.n_components < self._on_host(self.max_components):
             raise ValueError(
                 f"the {self.n_components} components kept explain {shares.sum():.2%} of the "
                 f"variance, which is short of {fraction}; fit again with more"
@@ -73,12 +97,13 @@ class Spectrum(Mapping):
     def elbow(self) -> int:
         """The number of components before the scree plot levels off."""
         shares = self._shares()
-        unseen = self.max_components - self.n_components
+        most = int(self._on_host(self.max_components))
+        unseen = most - self.n_components
         if unseen:
             # The next share is at least the average of those that were not kept.
             shares = np.append(shares, max(1 - shares.sum(), 0) / unseen)
-        count = knee(np.sqrt(shares), self.max_components)
-        if unseen and count == self.n_components and shares[-1] > self.floor / 8:
+        count = knee(np.sqrt(shares), most)
+        if unseen and count == self.n_components and shares[-1] > self._share_rounding():
             raise ValueError(
                 f"the elbow may lie beyond the {self.n_components} components kept; "
                 "fit again with more"
@@ -88,7 +113,7 @@ class Spectrum(Mapping):
     def summary(self) -> Summary:
         """A table of each component's variance and share, for a terminal or a notebook."""
         shares = self._shares()
-        variances = np.asarray(self.ops.to_numpy(self.explained_variance), dtype=float)
+        variances = self._on_host(self.explained_variance)
         return Summary(self._components().names, variances, shares, self._main_features())
 
     def __repr__(self) -> str:
@@ -101,6 +126,15 @@ class Spectrum(Mapping):
             facts.append(f"{self._shares().sum():.1%} of variance")
         facts += [f"solver={self.solver!r}", self.ops.describe(self.singular_values)]
         return f"{type(self).__name__}({', '.join(facts)})"
+
+    def _likeliest_count(self) -> int:
+        """Minka's count, for a model that has every component."""
+        with self.ops.session():
+            (live,) = np.nonzero(self._on_host(~self._is_null()))
+        if live.size < self.n_components:
+            # The data lies in a subspace, and all of that is kept.
+            return int(live.max(initial=0)) + 1
+        return minka_count(self._shares(), float(self.count), 0.0)
 
     def _first(self, count: int) -> Self:
         return self._replace(singular_values=self.singular_values[..., :count])
@@ -120,13 +154,17 @@ class Spectrum(Mapping):
 
     def _deviations(self) -> Array:
         """The standard deviation along each component, which is finite where its square is not."""
-        divisor = (self.count - self.ddof) ** 0.5
-        return self.singular_values / (
-            divisor if isinstance(divisor, float) else divisor[..., None]
-        )
+        return self.singular_values / per_problem((self.count - self.ddof) ** 0.5)
 
     def _is_null(self) -> Array:
-        return self.singular_values <= self.floor * self.singular_values[..., :1]
+        """Whether each component's singular value is within the rounding of the data."""
+        return self.singular_values <= self._highest_floor()
+
+    def _highest_floor(self) -> Array:
+        return per_problem(self.floor) * self.singular_values[..., :1]
+
+    def _share_rounding(self) -> float:
+        return _SHARE_ROUNDING * float(self._on_host(self.floor))
 
     def _shares(self) -> np.ndarray:
         if self.singular_values.ndim > 1:
@@ -135,4 +173,4 @@ class Spectrum(Mapping):
             raise ValueError(
                 "this is not possible under tracing: the answer would depend on the data"
             )
-        return np.asarray(self.ops.to_numpy(self.explained_variance_ratio), dtype=float)
+        return self._on_host(self.explained_variance_ratio)

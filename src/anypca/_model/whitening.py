@@ -3,12 +3,12 @@
 import math
 from typing import Any
 
-from anypca._backend import Array, static, step
+from anypca._backend import Array, is_array, static, step
 from anypca._input.request import check_choice, check_number
 from anypca._linalg.basics import hypot, nonzero
 from anypca._linalg.dense import project_out
 from anypca._model.apply import Side, apply, features
-from anypca._model.mapping import Mapping
+from anypca._model.mapping import Mapping, per_problem
 
 
 class Whitening(Mapping):
@@ -20,7 +20,7 @@ class Whitening(Mapping):
     rotation: Array | None
     method: str = static()
     eps: float = static()
-    outside_gain: float = static()  # For the directions that no component spans.
+    outside_gain: Array  # For the directions that no component spans: 1/√eps, or 0.
 
     def transform(self, x: Any, *, feature_axis: int | None = None) -> Any:
         return apply(self, Whitening._whiten, x, feature_axis, features(self), self._white())
@@ -34,10 +34,7 @@ class Whitening(Mapping):
             return self.forward, self.backward
         with self.ops.session():
             identity = self.ops.eye(self.n_features, self.mean.dtype)
-            gain = self.outside_gain
-            return self._zca(identity, self.forward, gain), self._zca(
-                identity, self.backward, gain and 1 / gain
-            )
+            return self._zca(identity), self._inverse_zca(identity)
 
     def __repr__(self) -> str:
         return (
@@ -53,23 +50,27 @@ class Whitening(Mapping):
     def _whiten(self, x: Array) -> Array:
         if self.rotation is None:
             return self._project(x, self.forward)
-        return self._each_block(
-            x, lambda block: self._zca(self._centre(block), self.forward, self.outside_gain)
-        )
+        return self._each_block(x, lambda block: self._zca(self._centre(block)))
 
     def _colour(self, z: Array) -> Array:
         if self.rotation is None:
             return self._restore(z, lambda block: self.ops.matmul(block, self.backward))
-        gain = self.outside_gain and 1 / self.outside_gain
-        return self._restore(z, lambda block: self._zca(block, self.backward, gain))
+        return self._restore(z, self._inverse_zca)
 
-    def _zca(self, rows: Array, scaled_components: Array, outside_gain: float) -> Array:
+    def _zca(self, rows: Array) -> Array:
+        return self._stretch(rows, self.forward, self.outside_gain)
+
+    def _inverse_zca(self, rows: Array) -> Array:
+        return self._stretch(rows, self.backward, self.outside_gain * self.eps)
+
+    def _stretch(self, rows: Array, scaled_components: Array, outside_gain: Array) -> Array:
         ops = self.ops
         result = ops.matmul(ops.matmul(rows, scaled_components.mT), self.rotation)
-        if not outside_gain:
+        if self.eps == 0 or (isinstance(outside_gain, float) and outside_gain == 0):
             return result
         # Twice, since the gain may be large enough to show the rounding of the first.
-        return result + outside_gain * project_out(project_out(rows, self.rotation), self.rotation)
+        outside = project_out(project_out(rows, self.rotation), self.rotation)
+        return result + per_problem(outside_gain, 2) * outside
 
 
 def whitening_of(model: Any, method: str, eps: float) -> Whitening:
@@ -78,8 +79,13 @@ def whitening_of(model: Any, method: str, eps: float) -> Whitening:
     k, d = model.components.shape[-2:]
     fuse = method == "zca" and k == d
     forward, backward = _matrices(model, math.sqrt(eps), eps == 0, fuse)
-    # An untruncated model of few rows has seen no variance outside its components.
-    is_complete = method == "zca" and eps > 0 and model.max_components == k < d
+    outside_gain = 0.0
+    if method == "zca" and eps > 0 and k < d:
+        # An untruncated model of few rows has seen no variance outside its components.
+        is_complete = model.max_components == k
+        if is_array(is_complete):
+            is_complete = model.ops.cast(is_complete, forward.dtype)
+        outside_gain = is_complete / math.sqrt(eps)
     return Whitening(
         mean=model.mean,
         mean_remainder=model.mean_remainder,
@@ -91,7 +97,7 @@ def whitening_of(model: Any, method: str, eps: float) -> Whitening:
         rotation=model.components if method == "zca" and not fuse else None,
         method=method,
         eps=float(eps),
-        outside_gain=1 / math.sqrt(eps) if is_complete else 0.0,
+        outside_gain=outside_gain,
     )
 
 
@@ -109,7 +115,7 @@ def _matrices(model: Any, ridge: float, drop_null: bool, fuse: bool) -> tuple[Ar
         total = nonzero(model._deviation_of(model.total_norm))[..., None, None]
         shares = roots / total
         slopes = model.ties * live * live.mT / (shares + shares.mT)
-        forward = forward - ops.matmul(slopes / (shares * shares.mT * total), components)
+        forward = forward - ops.matmul(slopes / nonzero(shares * shares.mT * total), components)
         backward = backward + ops.matmul(slopes * total, components)
     if fuse:
         return ops.inner(components, forward), ops.inner(components, backward)

@@ -73,8 +73,10 @@ class LinearMethods(TransformerMixin):
             total_norm=None,
             count=1.0,
             ddof=0.0,
-            solver="",
-            max_components=d,
+            solver_code=0.0,
+            max_components=float(d),
+            column_sizes=zeros + 1,
+            epsilon=ops.epsilon(mean.dtype),
             floor=getattr(self, "_floor", 0.0),
         )
 
