@@ -6,6 +6,7 @@ from anypca._backend import Array, backend_of
 from anypca._contract import Tolerance
 from anypca._linalg.basics import length
 from anypca._model.model import Model
+from anypca._model.spectrum import solver_code
 
 
 def assemble(
@@ -18,6 +19,7 @@ def assemble(
     ddof: float = 1,
     scale: Array | None = None,
     mean_remainder: Array | None = None,
+    column_sizes: Array | None = None,
     feature_axis: int | None = None,
     solver: str = "svd",
 ) -> Model:
@@ -34,6 +36,8 @@ def assemble(
         ddof: Variances divide by n_samples - ddof.
         scale: (d,), the divisor of each feature.
         mean_remainder: (d,), what rounding took from `mean`.
+        column_sizes: (d,), as in `Model`. By default all columns count as large, which gives
+            every direction the highest floor.
         feature_axis: The axis that the model's methods take for the features.
         solver: The name that the model reports.
     """
@@ -46,6 +50,8 @@ def assemble(
             scale = xp.ones_like(mean)
         if mean_remainder is None:
             mean_remainder = xp.zeros_like(mean)
+        if column_sizes is None:
+            column_sizes = xp.ones_like(mean)
         to_norm = math.sqrt(n_samples - ddof)
         singular_values = to_norm * ops.cast(deviations, dtype)
         leftover = xp.zeros_like(mean[:1]) + noise_deviation
@@ -60,8 +66,10 @@ def assemble(
             total_norm=length(xp.concat([singular_values, leftover]))[0],
             count=float(n_samples),
             ddof=float(ddof),
-            solver=solver,
-            max_components=most,
+            solver_code=solver_code(solver),
+            max_components=float(most),
+            column_sizes=ops.cast(column_sizes, dtype),
+            epsilon=ops.epsilon(dtype),
             floor=Tolerance.of_fit(None, ops.epsilon(dtype), most).floor,
             feature_axis=feature_axis,
-        )
+        )._with_fixed_structure()
