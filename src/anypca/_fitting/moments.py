@@ -57,6 +57,15 @@ class Moments(Tree):
         with whole.ops.session():
             return whole.ops.cast(whole.columns.mean[0, :], self._dtype(whole.ops))
 
+    def variance(self, ddof: float = 1) -> Array:
+        """The variance of each feature, of shape (d,), which divides by n - ddof."""
+        whole = self._whole()
+        check_count(self.n_samples, ddof, self.rows != self.n_samples)
+        with whole.ops.session():
+            gain = self.n_samples / (self.n_samples - float(ddof))
+            variances = whole.statistics().spread[0, :] ** 2 * gain
+            return whole.ops.cast(variances, self._dtype(whole.ops))
+
     def covariance(self, ddof: float = 1) -> Array:
         whole = self._whole()
         check_count(self.n_samples, ddof, self.rows != self.n_samples)
