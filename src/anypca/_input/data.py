@@ -1,5 +1,6 @@
 """Data as users hold it, read into an array that the core can work on."""
 
+import dataclasses
 import math
 import numbers
 from typing import Any
@@ -12,6 +13,13 @@ from anypca._backend.sparse import as_csr, is_sparse
 from anypca._input.frames import Frame, Names, is_frame, is_labelled_row
 
 
+@dataclasses.dataclass(frozen=True)
+class Widened:
+    """An array in memory, to be treated as if it were float64 but converted a block at a time."""
+
+    array: Any
+
+
 class Data:
     """`array` is dense, a `Csr` or a Dask array, of a real dtype. A frame's names are kept."""
 
@@ -20,6 +28,9 @@ class Data:
         self.frame: Frame | None = None
         self.names: Names | None = None
         self.is_sparse = self.is_lazy = False
+        self.is_widened = isinstance(x, Widened)
+        if self.is_widened:
+            x = x.array
         if type(x) is not np.ndarray:
             x = self._convert(x, wanted)
         if type(x) is np.ndarray and x.dtype.kind == "O":
@@ -27,7 +38,7 @@ class Data:
         self.array: Array = x
         self.ops: Backend = backend_of(x._meta if self.is_lazy else x)
         _check_dtype(self.ops, x.dtype, name)
-        self.precision: DType = self.ops.precision(x.dtype)
+        self.precision: DType = self.ops.wide if self.is_widened else self.ops.precision(x.dtype)
 
     def _convert(self, x: Any, wanted: Names | None) -> Array:
         if is_frame(x):

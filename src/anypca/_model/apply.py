@@ -99,6 +99,8 @@ def apply(
 def _dtypes(model: Mapping, data: Data) -> tuple[DType, DType]:
     """The dtype to work in, and the one to return."""
     ops = data.ops
+    if data.is_widened:
+        return data.precision, data.precision
     if ops.is_float(data.array.dtype):
         dtype = data.array.dtype
         return data.precision, dtype if getattr(dtype, "isnative", True) else dtype.newbyteorder()
