@@ -1,4 +1,4 @@
-"""The methods of the linear estimators. They read the fitted attributes, which programs may set."""
+"""What the linear estimators share: a core model, its attributes, and its methods."""
 
 from typing import Any
 
@@ -6,105 +6,195 @@ import numpy as np
 from sklearn.base import TransformerMixin
 from sklearn.exceptions import NotFittedError
 
+from anypca import Model
 from anypca._backend import Array, backend_of
-from anypca._model.model import Model
-from anypca.sklearn._validation import validated, validated_scores
+from anypca._model.assemble import assemble
+from anypca.sklearn._validation import promoted, validated, validated_scores
+
+# The attributes that `_keep` sets.
+KEPT = (
+    "_fitted",
+    "components_",
+    "explained_variance_",
+    "explained_variance_ratio_",
+    "singular_values_",
+    "noise_variance_",
+    "mean_",
+)
+# Those that are the model's own arrays, so that a change in place reaches both.
+_SHARED = {"components_": "components", "mean_": "mean"}
 
 
 class LinearMethods(TransformerMixin):
+    """The methods use the fitted model, or one assembled from attributes that a program set."""
+
     whiten: bool
 
+    @property
+    def model_(self) -> Model:
+        """The `anypca.Model` of the fit, which follows any attributes that a program has set."""
+        return self._model(needs_variances=True)
+
     def transform(self, X: Any) -> Array:
-        model = self._model()
-        mapping = model.whitening("pca") if self.whiten else model
-        scores = mapping.transform(validated(self, X, reset=False))
+        """Project rows onto the components, and scale them to unit variance if `whiten` is set.
+
+        Args:
+            X: (n, d).
+
+        Returns:
+            The scores, (n, k), in the library and on the device of X.
+        """
+        mapping = self._mapping()
+        scores = mapping.transform(promoted(validated(self, X, reset=False), self.components_))
         return scores if self.components_.shape[0] else scores[:, :0]
 
     def inverse_transform(self, X: Any) -> Array:
-        model, scores = self._model(), validated_scores(X)
+        """Map scores back to the features, undoing any whitening.
+
+        Args:
+            X: The scores, (n, k).
+
+        Returns:
+            The points that have these scores, (n, d).
+        """
+        mapping, scores = self._mapping(), validated_scores(X)
         if not self.components_.shape[0]:
-            return model.ops.xp.sum(scores, axis=1, keepdims=True) + model.mean
-        return (model.whitening("pca") if self.whiten else model).inverse_transform(scores)
+            return mapping.ops.xp.sum(scores, axis=1, keepdims=True) + mapping.mean
+        return mapping.inverse_transform(promoted(scores, self.components_))
 
     def get_covariance(self) -> Array:
-        return self._matrix_power(1)
+        """The (d, d) covariance under probabilistic PCA, whatever `whiten` is."""
+        return _covariance_power(self._gaussian(), 1)
 
     def get_precision(self) -> Array:
-        return self._matrix_power(-1)
+        """The (d, d) inverse of `get_covariance()`.
 
-    def _keep(self, model: Model, count: int | None = None) -> None:
-        """Set the fitted attributes from the first `count` components of a model."""
-        k = model.n_components if count is None else count
-        self.n_components_, self.components_ = k, model.components[:k, :]
-        self.singular_values_ = model.singular_values[:k]
-        self.explained_variance_ = model.explained_variance[:k]
-        self.explained_variance_ratio_ = model.explained_variance_ratio[:k]
-        self.mean_, self._mean_remainder = model.mean, model.mean_remainder
-        # scikit-learn averages over min(n, d) - k directions, where the core takes d - k.
-        rest = model.leftover_norm if k else model.total_norm
+        Raises:
+            numpy.linalg.LinAlgError: If some direction has no variance.
+        """
+        model = self._gaussian()
+        if is_singular(model):
+            raise np.linalg.LinAlgError("the covariance is singular: keep fewer components")
+        return _covariance_power(model, -1)
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return "components_" in vars(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # joblib would write a shared array twice.
+        state = dict(super().__getstate__())
+        for name, field in _SHARED.items():
+            if "_fitted" in state and state.get(name) is getattr(state["_fitted"], field):
+                del state[name]
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_fitted" in state:
+            for name, field in _SHARED.items():
+                vars(self).setdefault(name, getattr(self._fitted, field))
+
+    def _keep(self, model: Model, count: int) -> None:
+        """Report the first `count` components of a model, in attributes that are not yet set."""
         with model.ops.session():
-            self.noise_variance_ = model._variance_of(rest) / max(model.max_components - k, 1)
-            self._spectrum = self.explained_variance_, model._deviations()[:k]
-        self._floor = model.floor
+            attributes = {
+                "_fitted": model,
+                "mean_": model.mean,
+                "components_": model.components,
+                "singular_values_": model.ops.copy(model.singular_values[:count]),
+                "explained_variance_": model.explained_variance[:count],
+                "explained_variance_ratio_": model.explained_variance_ratio[:count],
+                "noise_variance_": _noise_variance(model),
+            }
+            if not count:  # A model has at least one component.
+                attributes["components_"] = model.components[:0, :]
+                attributes["noise_variance_"] = model.total_variance / _directions(model)
+        vars(self).update(attributes | vars(self))
 
-    def _model(self, variances: Array | None = None) -> Model:
+    def _mapping(self) -> Any:
+        model = self._model(needs_variances=self.whiten)
+        return model.whitening("pca") if self.whiten else model
+
+    def _model(self, needs_variances: bool) -> Model:
         if not hasattr(self, "components_"):
             raise NotFittedError(
                 f"This {type(self).__name__} instance is not fitted yet. Call 'fit' first."
             )
-        with backend_of(self.mean_).session():
-            return self._model_with(variances)
-
-    def _model_with(self, variances: Array | None) -> Model:
-        mean, components = self.mean_, self.components_
-        ops, d = backend_of(mean), mean.shape[0]
-        noise = getattr(self, "noise_variance_", 0.0) + 0 * mean[:1]
-        if not components.shape[0]:  # A model has a component, so one of the noise stands in.
-            components, variances = ops.xp.eye(1, d, dtype=mean.dtype, device=ops.device), noise
-        deviations = self._deviations() if variances is None else variances**0.5
-        zeros = mean * 0
-        return Model(
-            mean=mean,
-            mean_remainder=getattr(self, "_mean_remainder", zeros),
-            scale=zeros + 1,
-            components=components,
-            singular_values=deviations,
-            leftover_norm=(noise[0] * (d - components.shape[0])) ** 0.5,
-            total_norm=None,
-            count=1.0,
-            ddof=0.0,
-            solver_code=0.0,
-            max_components=float(d),
-            column_sizes=zeros + 1,
-            epsilon=ops.epsilon(mean.dtype),
-            floor=getattr(self, "_floor", 0.0),
-        )
-
-    def _deviations(self) -> Array:
-        if not self.whiten:
-            return self.components_[:, 0]  # Only their number matters.
-        # Those of the fit are finite where the variances are not, but a program may have set these.
-        variances, deviations = getattr(self, "_spectrum", (None, None))
-        return (
-            deviations if variances is self.explained_variance_ else self.explained_variance_**0.5
-        )
+        fitted = getattr(self, "_fitted", None)
+        if fitted is not None and self._still_describes(fitted, needs_variances):
+            return fitted
+        with backend_of(self.components_).session():
+            if needs_variances:
+                return self._assembled(self.explained_variance_**0.5)
+            return self._assembled(abs(self.components_[:, 0]))  # Only their number matters.
 
     def _gaussian(self) -> Model:
-        """The model whose variances are those of scikit-learn's `get_covariance`."""
-        ops, noise = self._model().ops, self.noise_variance_
-        variances = self.explained_variance_
-        with ops.session():
-            excess = ops.xp.where(variances > noise, variances - noise, 0.0)
-            return self._model(noise + (excess * variances if self.whiten else excess))
+        """The model of scikit-learn's covariance, whose noise is not the core's if n < d."""
+        model = self._model(needs_variances=True)
+        if model is getattr(self, "_fitted", None) and model.n_samples >= model.n_features:
+            return model
+        variances, noise = self.explained_variance_, self.noise_variance_
+        with model.ops.session():
+            return self._assembled(model.ops.xp.where(variances > noise, variances, noise) ** 0.5)
 
-    def _matrix_power(self, power: int) -> Array:
-        model = self._gaussian()
-        ops, components = model.ops, model.components
-        with ops.session():
-            if power < 0 and ops.holds(model._is_singular()):
-                raise np.linalg.LinAlgError("the covariance is singular: keep fewer components")
-            noise = model.noise_variance**power if model.n_components < model.n_features else 0.0
-            within = ops.matmul(
-                components.mT * (model.explained_variance**power - noise), components
+    def _still_describes(self, model: Model, needs_variances: bool) -> bool:
+        """Whether the attributes that matter are still those that the model gave."""
+        if self.components_ is not model.components or self.mean_ is not model.mean:
+            return False
+        if not needs_variances:
+            return True
+        ours, variances = self.explained_variance_, model.explained_variance
+        if type(ours) is not type(variances) or ours.shape != variances.shape:
+            return False
+        with model.ops.session():
+            is_same = (ours == variances) & (self.noise_variance_ == _noise_variance(model))
+            return bool(model.ops.holds(is_same))
+
+    def _assembled(self, deviations: Array) -> Model:
+        """The model of the attributes as they are now, with these standard deviations."""
+        components, ops = self.components_, backend_of(self.components_)
+        k, d = components.shape
+        if deviations.shape != (k,):
+            raise ValueError(
+                f"components_ has {k} rows, but explained_variance_ has shape {deviations.shape}"
             )
-            return within + noise * ops.eye(model.n_features, components.dtype)
+        noise = getattr(self, "noise_variance_", 0.0) ** 0.5
+        if not k:  # One direction of the noise stands in.
+            components = ops.xp.eye(1, d, dtype=components.dtype, device=ops.device)
+            deviations = noise * components[:, 0]
+        known: dict[str, Any] = {}
+        if (fitted := getattr(self, "_fitted", None)) is not None:
+            known = {"n_samples": fitted.n_samples, "solver": fitted.solver}
+            if self.mean_ is fitted.mean:
+                known |= {
+                    "mean_remainder": fitted.mean_remainder,
+                    "column_sizes": fitted.column_sizes,
+                }
+        return assemble(self.mean_, components, deviations, noise_deviation=noise, **known)
+
+
+def is_singular(model: Model) -> bool:
+    """Whether the model has no density."""
+    try:
+        model.log_likelihood(model.mean)
+    except ValueError:
+        return True
+    return False
+
+
+def _directions(model: Model) -> int:
+    return min(model.n_samples, model.n_features)
+
+
+def _noise_variance(model: Model) -> Array:
+    """scikit-learn averages over min(n, d) - k directions, where the core takes d - k."""
+    k = model.n_components
+    return model.noise_variance * ((model.n_features - k) / max(_directions(model) - k, 1))
+
+
+def _covariance_power(model: Model, power: int) -> Array:
+    ops, components = model.ops, model.components
+    with ops.session():
+        noise = model.noise_variance**power if model.n_components < model.n_features else 0.0
+        within = ops.matmul(components.mT * (model.explained_variance**power - noise), components)
+        return within + noise * ops.eye(model.n_features, components.dtype)

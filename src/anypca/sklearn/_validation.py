@@ -1,25 +1,86 @@
-"""scikit-learn's checks of input, without their passes over the data."""
+"""scikit-learn's checks of input and its rules for dtypes, without its passes and copies."""
 
 import collections
+import math
 import numbers
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+from array_api_compat import is_dask_array
+from scipy.sparse import issparse
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_array, validate_data
 
 from anypca._backend import Array, is_array
+from anypca._input.data import Widened
 
 # The core finds NaN and infinity at no cost.
-_OPTIONS = {
-    "dtype": [np.float64, np.float32, np.int64],
-    "accept_sparse": True,
-    "ensure_all_finite": False,
-}
-_valid_settings: collections.deque[tuple[type, str]] = collections.deque(maxlen=64)
+_OPTIONS = {"accept_sparse": True, "ensure_all_finite": False}
+# scikit-learn keeps these dtypes, and converts any other to the first.
+_KEPT_DTYPES = tuple(map(np.dtype, "dfe?" + np.typecodes["AllInteger"]))
+_REMEMBERED_SETTINGS = 64
+_valid_settings: collections.deque[tuple[type, str]] = collections.deque(
+    maxlen=_REMEMBERED_SETTINGS
+)
 
 
-def check_parameters(estimator: Any) -> None:
+def start_fit(estimator: Any, fitted: Iterable[str]) -> None:
+    """Check the parameters, and delete the attributes of any earlier fit."""
+    _check_parameters(estimator)
+    state = vars(estimator)
+    for name in (*fitted, "n_features_in_", "feature_names_in_"):
+        if name in state:
+            del state[name]
+
+
+def validated(estimator: Any, X: Any, reset: bool, dtype: Any = _KEPT_DTYPES) -> Array:
+    """X as a matrix of real numbers, with the estimator's features recorded or checked.
+
+    `dtype` is scikit-learn's option, for frames and lists. An array of numbers is not converted.
+    """
+    state = vars(estimator)
+    if _is_clean(X) and "feature_names_in_" not in state:
+        if reset:
+            estimator.n_features_in_ = X.shape[1]
+        if X.shape[1] == state.get("n_features_in_"):
+            return X
+    if _is_tensor(X):
+        return validate_data(estimator, _with_known_shape(X), reset=reset, skip_check_array=True)
+    return validate_data(estimator, X, reset=reset, dtype=_dtype_for(X, dtype), **_OPTIONS)
+
+
+def validated_scores(Z: Any) -> Array:
+    if _is_clean(Z) or _is_tensor(Z):
+        return Z
+    dtype = _dtype_for(Z, _KEPT_DTYPES)
+    return check_array(Z, input_name="X", ensure_min_features=0, dtype=dtype, **_OPTIONS)
+
+
+def promoted(X: Array, fitted: Array | None = None) -> Any:
+    """X for the core, marked for float64 results wherever scikit-learn would give those.
+
+    Its results are float32 only if X is, and so is the `fitted` array of the estimator.
+    """
+    is_lazy = type(X) is not np.ndarray and is_dask_array(X)
+    if not (isinstance(X, np.ndarray) or is_lazy or issparse(X)) or X.dtype == np.float64:
+        return X
+    fitted_double = isinstance(fitted, np.ndarray) and fitted.dtype == np.float64
+    if X.dtype == np.float32 and not fitted_double:
+        return X
+    if not is_lazy:
+        return Widened(X)
+    # The core takes 64-bit integers to float64 itself, and keeps all their digits.
+    return X if X.dtype in (np.int64, np.uint64) else X.astype(np.float64)
+
+
+def seed_of(random_state: Any) -> int:
+    if random_state is None or isinstance(random_state, numbers.Integral):
+        return int(random_state or 0)
+    return int(check_random_state(random_state).randint(np.iinfo(np.int32).max))
+
+
+def _check_parameters(estimator: Any) -> None:
     """scikit-learn's check, which costs as much as a small fit, made once for each setting."""
     values = [getattr(estimator, name) for name in estimator._parameter_constraints]
     if not all(isinstance(value, int | float | str | None) for value in values):
@@ -30,33 +91,25 @@ def check_parameters(estimator: Any) -> None:
         _valid_settings.append(setting)
 
 
-def validated(estimator: Any, X: Any, reset: bool) -> Array:
-    """X as an array of floats, with the estimator's features recorded or checked."""
-    if _is_clean(X) and not hasattr(estimator, "feature_names_in_"):
-        if reset:
-            estimator.n_features_in_ = X.shape[1]
-        if X.shape[1] == estimator.n_features_in_:
-            return X
-    return validate_data(estimator, X, reset=reset, skip_check_array=_is_tensor(X), **_OPTIONS)
+def _dtype_for(X: Any, otherwise: Any) -> Any:
+    return None if _holds_numbers(X) else otherwise
 
 
-def validated_scores(Z: Any) -> Array:
-    return (
-        Z
-        if _is_clean(Z) or _is_tensor(Z)
-        else check_array(Z, input_name="X", ensure_min_features=0, **_OPTIONS)
-    )
+def _holds_numbers(X: Any) -> bool:
+    dtype = getattr(X, "dtype", None)
+    return isinstance(dtype, np.dtype) and dtype.kind in "biuf"
 
 
-def seed_of(random_state: Any) -> int:
-    if random_state is None or isinstance(random_state, numbers.Integral):
-        return int(random_state or 0)
-    return int(check_random_state(random_state).randint(2**31 - 1))
+def _with_known_shape(X: Array) -> Array:
+    return X.compute_chunk_sizes() if is_dask_array(X) and math.isnan(X.size) else X
 
 
 def _is_clean(X: Any) -> bool:
-    return type(X) is np.ndarray and X.ndim == 2 and X.size > 0 and X.dtype.char in "fd"
+    return type(X) is np.ndarray and X.ndim == 2 and X.size > 0 and X.dtype.kind in "biuf"
 
 
 def _is_tensor(X: Any) -> bool:
-    return is_array(X) and not isinstance(X, np.ndarray | np.generic) and X.ndim == 2
+    """Whether X is a matrix of another library, which the core reads where it lies."""
+    if not is_array(X) or isinstance(X, np.ndarray | np.generic) or X.ndim != 2:
+        return False
+    return _holds_numbers(X) or not is_dask_array(X)
