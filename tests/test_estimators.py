@@ -408,6 +408,8 @@ def test_pipelines_frames_and_errors(cls):
     scores = cls(3).set_output(transform="pandas").fit_transform(frame)
     assert list(scores.columns) == [f"{name}{i}" for i in range(3)]
     assert scores.index.equals(frame.index)
+    lazy = da.from_array(X, 70)
+    close(cls(3).set_output(transform="polars").fit(lazy).transform(lazy), scores)
     pipeline = make_pipeline(cls(), LogisticRegression())
     search = GridSearchCV(pipeline, {f"{name}__n_components": [1, 3]}, cv=2)
     assert search.fit(frame, scores.iloc[:, 2] > 0).best_params_ == {f"{name}__n_components": 3}

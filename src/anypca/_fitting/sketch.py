@@ -19,6 +19,8 @@ from anypca._model.model import Model
 
 # A truncation keeps twice the wanted directions, and this many more.
 _SPARE_DIRECTIONS = 16
+# The factor grows by this much between truncations, so that small batches share their cost.
+_GROWTH = 1.5
 # A summary of fewer numbers is too small to be worth truncating.
 _SMALL_ENTRIES = 2**21
 # A batch of more numbers is summarised on its own first, so that it is never copied.
@@ -136,7 +138,7 @@ def _rank(n_components: int, d: int) -> int:
 
 def _capacity(n_components: int, d: int) -> int:
     """The rows that the factor may grow to."""
-    return max(2 * _rank(n_components, d), _SMALL_ENTRIES // d)
+    return max(int(_GROWTH * _rank(n_components, d)), _SMALL_ENTRIES // d)
 
 
 def _factor_of(model: Model) -> Array:

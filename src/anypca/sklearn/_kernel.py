@@ -13,7 +13,14 @@ import anypca
 from anypca._backend import Array
 from anypca._linalg.basics import nonzero
 from anypca._model.ridge import kernel_ridge
-from anypca.sklearn._validation import promoted, seed_of, start_fit, validated, validated_scores
+from anypca.sklearn._validation import (
+    for_output,
+    promoted,
+    seed_of,
+    start_fit,
+    validated,
+    validated_scores,
+)
 
 _FITTED = (
     "model_",
@@ -114,7 +121,7 @@ class KernelPCA(decomposition.KernelPCA):
         check_is_fitted(self)
         X = validated(self, X, reset=False, dtype="numeric")
         scores = self.model_.transform(promoted(X, self.eigenvalues_))
-        return scores[:, : self.eigenvalues_.shape[0]]
+        return for_output(self, scores[:, : self.eigenvalues_.shape[0]])
 
     def inverse_transform(self, X: Any) -> Array:
         """Pre-images by kernel ridge regression from the scores, as in scikit-learn.

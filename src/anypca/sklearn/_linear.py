@@ -9,11 +9,12 @@ from sklearn.exceptions import NotFittedError
 from anypca import Model
 from anypca._backend import Array, backend_of
 from anypca._model.assemble import assemble
-from anypca.sklearn._validation import promoted, validated, validated_scores
+from anypca.sklearn._validation import for_output, promoted, validated, validated_scores
 
 # The attributes that `_keep` sets.
 KEPT = (
     "_fitted",
+    "_reported",
     "components_",
     "explained_variance_",
     "explained_variance_ratio_",
@@ -46,7 +47,9 @@ class LinearMethods(TransformerMixin):
         """
         mapping = self._mapping()
         scores = mapping.transform(promoted(validated(self, X, reset=False), self.components_))
-        return scores if self.components_.shape[0] else scores[:, :0]
+        if not self.components_.shape[0]:
+            scores = scores[:, :0]
+        return for_output(self, scores)
 
     def inverse_transform(self, X: Any) -> Array:
         """Map scores back to the features, undoing any whitening.
@@ -96,15 +99,18 @@ class LinearMethods(TransformerMixin):
 
     def _keep(self, model: Model, count: int) -> None:
         """Report the first `count` components of a model, in attributes that are not yet set."""
-        with model.ops.session():
+        ops = model.ops
+        with ops.session():
+            variances, noise = model.explained_variance[:count], _noise_variance(model)
             attributes = {
                 "_fitted": model,
+                "_reported": (ops.copy(variances), ops.copy(noise)),  # To notice a change.
                 "mean_": model.mean,
                 "components_": model.components,
-                "singular_values_": model.ops.copy(model.singular_values[:count]),
-                "explained_variance_": model.explained_variance[:count],
+                "singular_values_": ops.copy(model.singular_values[:count]),
+                "explained_variance_": variances,
                 "explained_variance_ratio_": model.explained_variance_ratio[:count],
-                "noise_variance_": _noise_variance(model),
+                "noise_variance_": noise,
             }
             if not count:  # A model has at least one component.
                 attributes["components_"] = model.components[:0, :]
@@ -143,11 +149,11 @@ class LinearMethods(TransformerMixin):
             return False
         if not needs_variances:
             return True
-        ours, variances = self.explained_variance_, model.explained_variance
-        if type(ours) is not type(variances) or ours.shape != variances.shape:
+        ours, (variances, noise) = self.explained_variance_, self._reported
+        if backend_of(ours) is not model.ops or ours.shape != variances.shape:
             return False
         with model.ops.session():
-            is_same = (ours == variances) & (self.noise_variance_ == _noise_variance(model))
+            is_same = (ours == variances) & (self.noise_variance_ == noise)
             return bool(model.ops.holds(is_same))
 
     def _assembled(self, deviations: Array) -> Model:

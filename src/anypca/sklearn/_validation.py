@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from array_api_compat import is_dask_array
 from scipy.sparse import issparse
+from sklearn import get_config
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_array, validate_data
 
@@ -72,6 +73,16 @@ def promoted(X: Array, fitted: Array | None = None) -> Any:
         return Widened(X)
     # The core takes 64-bit integers to float64 itself, and keeps all their digits.
     return X if X.dtype in (np.int64, np.uint64) else X.astype(np.float64)
+
+
+def for_output(estimator: Any, scores: Array) -> Array:
+    """The scores, which are computed if they are lazy and `set_output` will put them in a frame."""
+    if type(scores) is np.ndarray or not is_dask_array(scores):
+        return scores
+    chosen = getattr(estimator, "_sklearn_output_config", {})
+    if chosen.get("transform", get_config()["transform_output"]) == "default":
+        return scores
+    return scores.compute()
 
 
 def seed_of(random_state: Any) -> int:
