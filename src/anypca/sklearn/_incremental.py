@@ -97,7 +97,7 @@ class IncrementalPCA(LinearMethods, decomposition.IncrementalPCA):
             self._seen.add(read_batch(promoted(X), None, None).checked())
         self.n_samples_seen_ += X.shape[0]
         for name in _SOLVED:
-            vars(self).pop(name, None)
+            self.__dict__.pop(name, None)
         return self
 
     def __getattr__(self, name: str) -> Any:
@@ -135,7 +135,7 @@ class IncrementalPCA(LinearMethods, decomposition.IncrementalPCA):
             moments = seen.moments()
             model, variances, discarded = moments.fit(self.n_components_), moments.variance(0), 0.0
         self._keep(model, self.n_components_)
-        vars(self).setdefault("var_", variances)
+        self.__dict__.setdefault("var_", variances)
         self.discarded_variance_ratio_ = discarded
 
 

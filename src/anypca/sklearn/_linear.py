@@ -95,7 +95,7 @@ class LinearMethods(TransformerMixin):
         super().__setstate__(state)
         if "_fitted" in state:
             for name, field in _SHARED.items():
-                vars(self).setdefault(name, getattr(self._fitted, field))
+                self.__dict__.setdefault(name, getattr(self._fitted, field))
 
     def _keep(self, model: Model, count: int) -> None:
         """Report the first `count` components of a model, in attributes that are not yet set."""
@@ -115,7 +115,7 @@ class LinearMethods(TransformerMixin):
             if not count:  # A model has at least one component.
                 attributes["components_"] = model.components[:0, :]
                 attributes["noise_variance_"] = model.total_variance / _directions(model)
-        vars(self).update(attributes | vars(self))
+        self.__dict__.update(attributes | vars(self))
 
     def _mapping(self) -> Any:
         model = self._model(needs_variances=self.whiten)

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 from array_api_compat import is_dask_array
-from scipy.sparse import issparse
 from sklearn import get_config
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_array, validate_data
 
 from anypca._backend import Array, is_array
+from anypca._backend.sparse import is_sparse
 from anypca._input.data import Widened
 
 # The core finds NaN and infinity at no cost.
@@ -63,16 +63,17 @@ def promoted(X: Array, fitted: Array | None = None) -> Any:
 
     Its results are float32 only if X is, and so is the `fitted` array of the estimator.
     """
-    is_lazy = type(X) is not np.ndarray and is_dask_array(X)
-    if not (isinstance(X, np.ndarray) or is_lazy or issparse(X)) or X.dtype == np.float64:
+    if not _holds_numbers(X) or X.dtype == np.float64:
         return X
     fitted_double = isinstance(fitted, np.ndarray) and fitted.dtype == np.float64
     if X.dtype == np.float32 and not fitted_double:
         return X
-    if not is_lazy:
+    if isinstance(X, np.ndarray) or is_sparse(X):
         return Widened(X)
     # The core takes 64-bit integers to float64 itself, and keeps all their digits.
-    return X if X.dtype in (np.int64, np.uint64) else X.astype(np.float64)
+    if is_dask_array(X) and X.dtype not in (np.int64, np.uint64):
+        return X.astype(np.float64)
+    return X
 
 
 def for_output(estimator: Any, scores: Array) -> Array:
