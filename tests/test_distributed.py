@@ -21,11 +21,25 @@ def run_rank(rank, folder):
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=3)
     x = torch.tensor(np.split(X, [0, 70])[rank])  # The first rank has no rows.
     whitening = anypca.torch.BatchWhitening(12, momentum=None, distributed=True).double()
-    whitening(torch.tensor(np.split(X, [50, 120])[rank]))
+    grouped = anypca.torch.BatchWhitening(12, momentum=None, group_size=4, distributed=True)
+    batch = torch.tensor(np.split(X, [50, 120])[rank])
+    overflowed = batch * (np.inf if rank == 1 else 2)
+    for layer in (whitening, grouped.double()):
+        layer(batch)
+        assert layer(overflowed).isnan().any() == (rank == 1)
+        with pytest.raises(ValueError, match="a batch has 1"):
+            layer(batch[: 1 + rank])
+        assert layer.num_batches_tracked == 1
+    with pytest.raises(ValueError, match="rank 1"):
+        anypca.torch.PCA(12, 4).fit(overflowed, distributed=True)
+    with pytest.raises(ValueError, match="only with distributed=True"):
+        anypca.torch.BatchWhitening(12, group=dist.group.WORLD)
     results = {
         "model": anypca.torch.all_reduce(anypca.moments(x)).fit(4),
         "layer": anypca.torch.PCA(12, 4).fit(x.split(9), distributed=True).components,
         "covariance": whitening.running_covariance,
+        "mean": grouped.running_mean,
+        "groups": grouped.running_covariance,
     }
     try:
         anypca.torch.all_reduce(anypca.moments(X[:, : 12 - rank]))
@@ -46,6 +60,8 @@ def test_every_rank_gets_the_same_fit(tmp_path):
         assert torch.equal(results["model"].components, ranks[0]["model"].components)
         lib.assert_close(results["layer"], anypca.fit(X, 4).components)
         lib.assert_close(results["covariance"], np.cov(X.T))
+        lib.assert_close(results["mean"], X.mean(0))
+        lib.assert_close(results["groups"], [np.cov(run) for run in np.split(X.T, 3)])
         assert "11 features" in results["error"]
 
 

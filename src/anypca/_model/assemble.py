@@ -20,6 +20,7 @@ def assemble(
     scale: Array | None = None,
     mean_remainder: Array | None = None,
     column_sizes: Array | None = None,
+    epsilon: float = 0.0,
     feature_axis: int | None = None,
     solver: str = "svd",
 ) -> Model:
@@ -38,11 +39,13 @@ def assemble(
         mean_remainder: (d,), what rounding took from `mean`.
         column_sizes: (d,), as in `Model`. By default all columns count as large, which gives
             every direction the highest floor.
+        epsilon: That of the dtype that was fitted, if it was coarser than that of `mean`.
         feature_axis: The axis that the model's methods take for the features.
         solver: The name that the model reports.
     """
     ops, (k, d) = backend_of(mean), components.shape
     xp, dtype = ops.xp, ops.precision(mean.dtype)
+    epsilon = max(epsilon, ops.epsilon(dtype))
     most = max(k, min(math.ceil(n_samples), d))
     with ops.session():
         mean = ops.cast(mean, dtype)
@@ -69,7 +72,7 @@ def assemble(
             solver_code=solver_code(solver),
             max_components=float(most),
             column_sizes=ops.cast(column_sizes, dtype),
-            epsilon=ops.epsilon(dtype),
-            floor=Tolerance.of_fit(None, ops.epsilon(dtype), most).floor,
+            epsilon=epsilon,
+            floor=Tolerance.of_fit(None, epsilon, most).floor,
             feature_axis=feature_axis,
         )._with_fixed_structure()

@@ -1,33 +1,63 @@
 """ZCA whitening as a normalisation layer."""
 
+import math
 from typing import Any
 
 import torch
 
 import anypca
+from anypca._backend import backend_of
+from anypca._input.data import is_integer
 from anypca._input.request import check_number
-from anypca.torch._base import Layer, buffer_dtype, linear
-from anypca.torch._distributed import all_reduce
+from anypca.torch._base import FEWEST_ROWS, Buffers, Layer, buffer_dtype, linear
+from anypca.torch._distributed import check_group, least, pooled
+from anypca.torch._migration import migrate
+from anypca.torch._running import joined, whitening_matrix, widened
+from anypca.torch._tracing import untraced
+
+_STATISTICS = ("running_mean", "running_covariance", "running_covariance_remainder")
 
 
 class BatchWhitening(Layer):
     """Like BatchNorm, but it decorrelates the features too.
 
-    In training each batch is whitened by its own statistics, with gradients through them. In
-    evaluation running statistics are used.
+    In training each batch is whitened by the ZCA of its own statistics, with gradients through
+    them. In evaluation the layer is a linear map, which is solved from the running statistics
+    and kept until they change. That map compiles with `fullgraph=True`, and exports.
 
     Args:
-        num_features: The size of the feature axis.
+        num_features: d, the size of the feature axis.
         eps: Added to each variance.
         momentum: The newest batch's share of the running statistics, or None for a plain average.
         affine: Whether to learn a scale and a shift for each feature.
-        feature_axis: 1 as in BatchNorm, or -1 for tokens.
+        group_size: Whiten each run of this many features apart, which needs fewer rows and less
+            time. It must divide `num_features`. None whitens all features together.
+        feature_axis: 1 as in BatchNorm, or -1 for tokens. All other axes are pooled as samples.
         distributed: Whether the running statistics take in the batches of every rank of `group`.
+            Each rank still whitens its batch by that batch's own statistics.
+        group: The process group for `distributed`, or None for the default one.
+        device: That of the parameters and buffers.
+        dtype: That of the parameters. Buffers are float32 at least.
+
+    Attributes:
+        weight: (d,), the scale, or None without `affine`.
+        bias: (d,), the shift, or None without `affine`.
+        running_mean: (d,).
+        running_covariance: (d, d), or (d / group_size, group_size, group_size).
+        running_covariance_remainder: What rounding took from `running_covariance`.
+        num_batches_tracked: How many batches the running statistics have taken in.
+
+    Example:
+        >>> layer = BatchWhitening(32, group_size=8)
+        >>> layer(torch.randn(16, 32, 7, 7)).shape
+        torch.Size([16, 32, 7, 7])
     """
 
     running_mean: torch.Tensor
     running_covariance: torch.Tensor
+    running_covariance_remainder: torch.Tensor
     num_batches_tracked: torch.Tensor
+    group_size: int | None = None  # For a pickled layer that has none.
 
     def __init__(
         self,
@@ -36,55 +66,171 @@ class BatchWhitening(Layer):
         momentum: float | None = 0.1,
         affine: bool = True,
         *,
+        group_size: int | None = None,
         feature_axis: int = 1,
         distributed: bool = False,
-        group: Any = None,
-        device: Any = None,
+        group: "torch.distributed.ProcessGroup | None" = None,
+        device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(num_features, feature_axis)
         check_number("eps", eps, least=0)
+        _check_momentum(momentum)
+        check_group(group, distributed)
         self.eps, self.momentum, self.affine = eps, momentum, affine
-        self.distributed, self.group = distributed, group
-        ones = torch.ones(num_features, device=device, dtype=dtype)
-        self.register_parameter("weight", torch.nn.Parameter(ones) if affine else None)
-        self.register_parameter("bias", torch.nn.Parameter(0 * ones) if affine else None)
-        ones = ones.to(buffer_dtype(dtype))
-        self.register_buffer("running_mean", 0 * ones)
-        self.register_buffer("running_covariance", torch.diag(ones))
+        self.group_size, self.distributed, self.group = group_size, distributed, group
+
+        for name in ("weight", "bias"):
+            values = torch.empty(num_features, device=device, dtype=dtype)
+            self.register_parameter(name, torch.nn.Parameter(values) if affine else None)
+        mean = torch.empty(num_features, device=device, dtype=buffer_dtype(dtype))
+        covariance = mean.new_empty(_covariance_shape(num_features, group_size))
+        self.register_buffer("running_mean", mean)
+        self.register_buffer("running_covariance", covariance)
         self.register_buffer("num_batches_tracked", torch.tensor(0, device=device))
+        self.register_buffer("running_covariance_remainder", torch.empty_like(covariance))
+        self.reset_parameters()
+
+    @property
+    def num_features(self) -> int:
+        """The size of the feature axis."""
+        return self.in_features
+
+    def reset_running_stats(self) -> None:
+        """Forget every batch: the running mean becomes 0, and the covariance the identity."""
+        self.running_mean.zero_()
+        self.running_covariance.zero_()
+        self.running_covariance.diagonal(dim1=-2, dim2=-1).fill_(1)
+        self.running_covariance_remainder.zero_()
+        self.num_batches_tracked.zero_()
+
+    def reset_parameters(self) -> None:
+        """Reset the running statistics, and set the scale to 1 and the shift to 0."""
+        self.reset_running_stats()
+        if self.affine:
+            torch.nn.init.ones_(self.weight)
+            torch.nn.init.zeros_(self.bias)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        """Whiten a batch.
+
+        A training batch that holds an infinity or a NaN gives NaN, in the gradients too, and
+        leaves the running statistics alone. So `GradScaler` skips that step.
+
+        Args:
+            x: Any shape with d along `feature_axis`. In training it needs two samples or more.
+
+        Returns:
+            A tensor with the shape, dtype and memory format of `x`.
+        """
         rows = self._features_last(x, self.in_features)
         if self.training:
-            white = self._whiten_batch(rows)
+            white = self._whiten_batch(self._grouped(rows))
         else:
-            white = linear(rows - self.running_mean, self._running_matrix(), None)
-        return self._like_input(white * self.weight + self.bias if self.affine else white, x)
+            white = linear(self._grouped(rows - self.running_mean), self._running_matrix())
+        if self.group_size is not None:
+            white = white.transpose(0, 1)
+        white = white.reshape(rows.shape)
+        if self.affine:
+            white = white * self.weight + self.bias
+        return self._like_input(white, x)
 
     def extra_repr(self) -> str:
-        return f"{self.in_features}, eps={self.eps}, momentum={self.momentum}, affine={self.affine}"
+        return (
+            f"{self.in_features}, eps={self.eps}, momentum={self.momentum}, affine={self.affine}, "
+            f"group_size={self.group_size}, feature_axis={self.feature_axis}"
+        )
+
+    def _grouped(self, rows: torch.Tensor) -> torch.Tensor:
+        """Rows (..., d) as one problem (n, d), or as a stack (groups, n, group_size)."""
+        if self.group_size is None:
+            return rows.reshape(-1, self.in_features)
+        groups = self.in_features // self.group_size
+        return rows.reshape(-1, groups, self.group_size).transpose(0, 1)
+
+    # Training
 
     @torch.compiler.disable  # A fit chooses its route by the values.
     def _whiten_batch(self, rows: torch.Tensor) -> torch.Tensor:
-        model = anypca.fit(rows, feature_axis=-1)
-        with torch.no_grad():
-            if self.distributed:
-                pooled = all_reduce(anypca.moments(rows, feature_axis=-1), self.group)
-                mean, covariance = pooled.mean, pooled.covariance()
-            else:
-                mean, covariance = model.mean, linear(model.loadings, model.loadings, None)
-            self.num_batches_tracked += 1
-            share = 1 / self.num_batches_tracked if self.momentum is None else self.momentum
-            self.running_mean += share * (mean - self.running_mean)
-            self.running_covariance += share * (covariance - self.running_covariance)
+        count = rows.shape[-2]
+        self._check_count(count, rows.device)
+        if backend_of(rows).holds(rows.isfinite()) is False:
+            # The other ranks wait for this one's statistics, and the NaN tells them to skip too.
+            unknown = widened(torch.full_like(self.running_covariance, math.nan))
+            self._track(count, unknown[..., 0], unknown)
+            return rows * math.nan
+        model = anypca.fit(rows, stacked=self.group_size is not None)
+        loadings = widened(model.loadings.detach())
+        mean = widened(model.mean.detach()) + model.mean_remainder.detach()
+        self._track(count, mean, linear(loadings, loadings))
         return model.whitening("zca", self.eps).transform(rows)
 
+    def _check_count(self, count: int, device: torch.device) -> None:
+        if self.distributed:
+            count = least(count, device, self.group)  # So that all ranks raise, and none waits.
+        if count < FEWEST_ROWS:
+            raise ValueError(
+                f"BatchWhitening needs at least {FEWEST_ROWS} samples in training, but a batch "
+                f"has {count}. Call eval(), or drop a short last batch with drop_last=True"
+            )
+
+    def _track(self, count: int, mean: torch.Tensor, covariance: torch.Tensor) -> None:
+        """Move the running statistics towards a batch's, unless that would make them infinite."""
+        if self.distributed:
+            mean, covariance = pooled(count, mean, covariance, self.group)
+        share = self.momentum
+        if share is None:
+            share = 1 / widened(self.num_batches_tracked + 1)
+        before = joined(self.running_covariance, self.running_covariance_remainder)
+        covariance = (1 - share) * before + share * covariance
+        mean = (1 - share) * widened(self.running_mean) + share * mean.flatten()
+
+        rounded = covariance.to(self.running_covariance.dtype)
+        is_finite = rounded.isfinite().all()
+        for name, value in zip(_STATISTICS, (mean, rounded, covariance - rounded), strict=True):
+            buffer = getattr(self, name)
+            buffer.copy_(torch.where(is_finite, value, buffer))
+        self.num_batches_tracked.add_(is_finite)
+
+    # Evaluation
+
     def _running_matrix(self) -> torch.Tensor:
-        covariance = self.running_covariance
-        wide = covariance.cpu() if covariance.is_mps else covariance
-        values, vectors = torch.linalg.eigh(wide.double())
-        # A variance lost in the rounding of the running sums is taken to be that rounding.
-        rounding = torch.finfo(covariance.dtype).eps * (vectors**2).mT @ wide.double().diagonal()
-        gains = (torch.maximum(values, rounding) + self.eps).rsqrt().nan_to_num(posinf=0.0)
-        return ((vectors * gains) @ vectors.mT).to(covariance.dtype).to(covariance.device)
+        if torch.compiler.is_exporting() or torch.jit.is_tracing():
+            return self._constant_matrix()
+        return whitening_matrix(*(getattr(self, name) for name in _STATISTICS), self.eps)
+
+    @torch.compiler.assume_constant_result
+    def _constant_matrix(self) -> torch.Tensor:
+        """The matrix as it is now, so that an exported graph has no step that needs anypca."""
+        buffers = self._real_buffers()
+        statistics = [buffers[name] for name in _STATISTICS]
+        return untraced(lambda: whitening_matrix(*statistics, self.eps))
+
+    # Loading
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        migrate(self, state["_buffers"], prefix="")
+
+    def _load_from_state_dict(self, state: Buffers, prefix: str, *arguments: Any) -> None:
+        migrate(self, state, prefix)
+        super()._load_from_state_dict(state, prefix, *arguments)
+
+
+def _check_momentum(momentum: float | None) -> None:
+    if momentum is None:
+        return
+    check_number("momentum", momentum)
+    if not 0 <= momentum <= 1:
+        raise ValueError(f"momentum must be between 0 and 1, or None, but is {momentum!r}")
+
+
+def _covariance_shape(num_features: int, group_size: int | None) -> tuple[int, ...]:
+    if group_size is None:
+        return (num_features, num_features)
+    if not is_integer(group_size) or group_size < 1 or num_features % group_size:
+        raise ValueError(
+            f"group_size must be a positive divisor of num_features = {num_features}, "
+            f"but is {group_size!r}"
+        )
+    return (num_features // group_size, group_size, group_size)
