@@ -10,6 +10,7 @@ from anypca._fitting.moments import Moments, moments
 from anypca._fitting.stream import fit_stream
 from anypca._model.kernel import KernelModel
 from anypca._model.model import Model
+from anypca._model.rotation import Rotation
 from anypca._model.whitening import Whitening
 from anypca._saving import load, save
 
@@ -18,6 +19,7 @@ __all__ = [
     "KernelModel",
     "Model",
     "Moments",
+    "Rotation",
     "Whitening",
     "fit",
     "fit_kernel",

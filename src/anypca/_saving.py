@@ -6,6 +6,7 @@ description of everything else, with the format's version and a checksum.
 
 import contextlib
 import dataclasses
+import datetime
 import json
 import os
 import secrets
@@ -18,19 +19,21 @@ import numpy as np
 from anypca._backend import Tree, backend_of, is_array
 from anypca._extras import require
 from anypca._fitting.moments import Moments
+from anypca._input.features import Features
 from anypca._kernel.functions import Kernel
 from anypca._model.kernel import KernelModel
 from anypca._model.model import FLOAT64_EPSILON, Model
+from anypca._model.rotation import Rotation
 from anypca._model.spectrum import solver_code
 from anypca._model.whitening import Whitening
 from anypca._view.base import Columns
 from anypca._view.digest import Digest
 
 FORMAT = 1
-Saved = Model | KernelModel | Whitening | Moments
+Saved = Model | KernelModel | Whitening | Rotation | Moments
 _KINDS = {
     kind.__name__: kind
-    for kind in (Model, KernelModel, Whitening, Moments, Kernel, Digest, Columns)
+    for kind in (Model, KernelModel, Whitening, Rotation, Moments, Kernel, Digest, Columns)
 }
 
 
@@ -39,7 +42,8 @@ def save(model: Saved, path: str | os.PathLike[str]) -> None:
     writer = require("safetensors.numpy", "save")
     if not isinstance(model, Saved):
         raise TypeError(
-            f"save takes a Model, KernelModel, Whitening or Moments, not {type(model).__name__}"
+            f"save takes a Model, KernelModel, Whitening, Rotation or Moments, "
+            f"not {type(model).__name__}"
         )
     if isinstance(model, KernelModel) and callable(model.kernel):
         raise TypeError(
@@ -86,6 +90,8 @@ def _read_header(metadata: dict[str, str] | None) -> dict[str, Any]:
 
 
 def _describe(value: Any, name: str, arrays: dict[str, np.ndarray]) -> Any:
+    if isinstance(value, Features):
+        return {"features": {key: _describe_label(item) for key, item in vars(value).items()}}
     if isinstance(value, Tree):
         names = [field.name for field in dataclasses.fields(value) if field.name != "ties"]  # type: ignore[arg-type]
         fields = {n: _describe(getattr(value, n), f"{name}{n}.", arrays) for n in names}
@@ -99,11 +105,26 @@ def _describe(value: Any, name: str, arrays: dict[str, np.ndarray]) -> Any:
     return {"array": name[:-1]}
 
 
+def _describe_label(label: Any) -> Any:
+    """A column label in JSON. One of a type that JSON cannot hold is kept as text."""
+    if isinstance(label, tuple):
+        return [_describe_label(item) for item in label]
+    if isinstance(label, np.number | np.bool_):
+        return label.item()
+    if isinstance(label, datetime.datetime) and not getattr(label, "nanosecond", 0):
+        return {"time": label.isoformat()}
+    return label if isinstance(label, int | float | None) else str(label)
+
+
 def _rebuild(description: Any, arrays: dict[str, np.ndarray]) -> Any:
     if isinstance(description, list):
         return tuple(_rebuild(item, arrays) for item in description)
     if not isinstance(description, dict):
         return description
+    if "time" in description:
+        return datetime.datetime.fromisoformat(description["time"])
+    if "features" in description:
+        return Features(**{key: _rebuild(v, arrays) for key, v in description["features"].items()})
     if "array" in description:
         return arrays[description["array"]]
     fields = {name: _rebuild(value, arrays) for name, value in description["fields"].items()}
@@ -112,6 +133,12 @@ def _rebuild(description: Any, arrays: dict[str, np.ndarray]) -> Any:
 
 def _upgraded(kind: str, fields: dict[str, Any]) -> dict[str, Any]:
     """The fields of an object of release 0.1.0, as they are now."""
+    if "feature_axis" in fields:
+        fields["features"] = Features(
+            axis=fields.pop("feature_axis"),
+            labels=(fields.pop("feature_names"),),
+            library=fields.pop("frame_library", None),
+        )
     if "solver" in fields:
         fields["solver_code"] = solver_code(fields.pop("solver"))
         fields["max_components"] = float(fields["max_components"])

@@ -8,8 +8,9 @@ from typing import Any, Self
 from anypca._backend import Array, Backend, DType, backend_of, is_array, step
 from anypca._backend.sparse import Csr
 from anypca._input.data import Data
+from anypca._input.features import FeatureAxis, Features
 from anypca._input.finite import refuse_non_finite
-from anypca._input.frames import Names, is_frame
+from anypca._input.frames import is_frame
 from anypca._input.weights import check_same_index, read_weights
 from anypca._view.base import Samples
 from anypca._view.dense import DenseSamples
@@ -23,9 +24,7 @@ class Batch:
     count: float
     used: int  # Rows of nonzero weight.
     dtype: DType  # That of the model.
-    feature_axis: int | None
-    names: Names | None
-    frame_library: str | None
+    features: Features
 
     @property
     def ops(self) -> Backend:
@@ -41,7 +40,7 @@ class Batch:
         return DenseSamples(x=self.x, weights=self.weights, count=self.count, dtype=self.dtype)
 
     def refuse_non_finite(self) -> None:
-        refuse_non_finite(self.x, self.weights, self.names)
+        refuse_non_finite(self.x, self.weights, self.features.names)
 
     def checked(self) -> Self:
         ops = self.ops
@@ -65,8 +64,12 @@ def _is_finite(x: Array) -> Array:
     )
 
 
-def read_batch(x: Any, weights: Any, feature_axis: int | None, names: Names | None = None) -> Batch:
-    data = Data(x, names)
+def read_batch(
+    x: Any, weights: Any, feature_axis: FeatureAxis, wanted: Features | None = None
+) -> Batch:
+    data = Data(x, wanted, feature_axis=feature_axis)
+    if wanted is not None and data.xarray is not None:
+        feature_axis = data.axis  # Its dimensions may be in another order than the first batch's.
     if data.is_lazy:
         raise TypeError("a batch must be in memory; pass a Dask array to fit instead")
     check_same_index(data, weights)
@@ -77,17 +80,8 @@ def read_batch(x: Any, weights: Any, feature_axis: int | None, names: Names | No
         if not data.is_sparse:
             rows = ops.xp.reshape(ops.stop_gradient(rows), (math.prod(shape), rows.shape[-1]))
         values = None if read.values is None else ops.beside(ops.stop_gradient(read.values), rows)
-    library = data.frame.library if data.frame else None
-    return Batch(
-        rows,
-        values,
-        float(read.least),
-        read.used,
-        data.precision,
-        feature_axis,
-        data.names,
-        library,
-    )
+    features = data.features(feature_axis)
+    return Batch(rows, values, float(read.least), read.used, data.precision, features)
 
 
 class Stream:
@@ -97,7 +91,7 @@ class Stream:
         self,
         items: Iterable[Any],
         weights: Callable[[Any], Any] | None = None,
-        feature_axis: int | None = None,
+        feature_axis: FeatureAxis = None,
         progress: bool | None = None,
     ) -> None:
         if is_frame(items) or (is_array(items) and items.ndim <= 2):  # type: ignore[attr-defined]
@@ -112,19 +106,19 @@ class Stream:
 
         is_auto = self.progress is None
         disable = None if is_auto else not self.progress
-        names, width = None, None
+        wanted, width = None, None
         with tqdm(
             self.items, "anypca", unit="batch", disable=disable, delay=2 * is_auto, leave=False
         ) as bar:
             for index, item in enumerate(bar):
                 try:
                     weights = None if self.weights is None else self.weights(item)
-                    batch = read_batch(_first_item(item), weights, self.feature_axis, names)
+                    batch = read_batch(_first_item(item), weights, self.feature_axis, wanted)
                     if width not in (None, batch.width):
                         raise ValueError(
                             f"it has {batch.width} features, but those before it have {width}"
                         )
-                    names, width = names or batch.names, batch.width
+                    wanted, width = (wanted or batch.features).joined(batch.features), batch.width
                     batch = batch.checked()
                 except (TypeError, ValueError) as error:
                     kind = TypeError if isinstance(error, TypeError) else ValueError

@@ -25,9 +25,7 @@ def finish(solution: Solution, centring: Centring, plan: Plan, solver: str) -> M
         max_components=float(plan.limit),
         epsilon=solution.ops.epsilon(vectors.dtype),
         floor=plan.goal.tolerance.floor,
-        feature_axis=request.feature_axis,
-        feature_names=request.feature_names,
-        frame_library=request.frame_library,
+        features=request.features,
     )._with_fixed_structure()
     if request.is_mle:
         return model.truncate(model._likeliest_count())

@@ -8,6 +8,7 @@ from anypca._fitting.dense import fit_dense
 from anypca._fitting.pipeline import fit_samples
 from anypca._fitting.plan import make_plan
 from anypca._input.data import Data, check_row_count
+from anypca._input.features import FeatureAxis
 from anypca._input.finite import refuse_non_finite
 from anypca._input.request import Request
 from anypca._input.weights import check_count, check_same_index, read_per_feature, read_weights
@@ -27,7 +28,7 @@ def fit(
     standardize: Any = False,
     weights: Any = None,
     ddof: float = 1,
-    feature_axis: int | None = None,
+    feature_axis: FeatureAxis = None,
     stacked: bool = False,
     tol: float | None = None,
     seed: int = 0,
@@ -45,17 +46,16 @@ def fit(
         weights: Counts, the same as repeating rows, in x's shape without the feature axis.
             Rows of weight 0 are ignored, whatever they hold.
         ddof: Variances divide by n - ddof.
-        feature_axis: The axis of features. All others are pooled as samples.
+        feature_axis: The axis of features, or several that together are the features. All
+            others are pooled as samples. For an xarray, names of dimensions will do.
         stacked: Whether `x` is (..., n, d), a stack of independent problems.
         tol: The relative error allowed in each variance: by default 1e-4 in float32 and 1e-8
             in float64.
         seed: For the random start. Global random state is neither read nor changed.
     """
     data = Data(x)
-    library = data.frame.library if data.frame else None
-    axis = None if stacked else feature_axis
-    request = Request(n_components, solver, ddof, tol, seed, axis, data.names, library)
     x, ops, dtype = data.samples(feature_axis, stacked), data.ops, data.precision
+    request = Request(n_components, solver, ddof, tol, seed, data.features(feature_axis, stacked))
     stack = tuple(x.shape[:-2]) if stacked else ()
     n, d = math.prod(x.shape[len(stack) : -1]), x.shape[-1]
     check_row_count(n, data.array.shape)
@@ -68,8 +68,8 @@ def fit(
     with ops.session(), ops.working_on(0 if data.is_lazy else 4 * math.prod(x.shape)):
         read = read_weights(weights, tuple(x.shape[:-1]), stack, ops, dtype)
         check_count(read.least, ddof, weights is not None)
-        center = read_per_feature(center, "center", d, data.names, ops, dtype)
-        standardize = read_per_feature(standardize, "standardize", d, data.names, ops, dtype)
+        center = read_per_feature(center, "center", d, request.features, ops, dtype)
+        standardize = read_per_feature(standardize, "standardize", d, request.features, ops, dtype)
         plan = make_plan(request, n, read.samples, d, ops.epsilon(dtype), center is True)
         check_size(solver, n, d, 1 if request.fraction else plan.count)
 
@@ -103,7 +103,7 @@ def whiten(
     *,
     eps: float = 0,
     n_components: int | float | str | None = None,
-    feature_axis: int | None = None,
+    feature_axis: FeatureAxis = None,
 ) -> Any:
     """Whiten `x` with its own statistics, differentiably. See `Model.whitening`."""
     return fit(x, n_components, feature_axis=feature_axis).whitening(method, eps).transform(x)

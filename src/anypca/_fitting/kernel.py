@@ -55,7 +55,7 @@ def fit_kernel(
         ddof, feature_axis, tol, seed: As in `fit`.
     """
     data = Data(x)
-    request = Request(n_components, "auto", ddof, tol, seed, feature_axis, data.names)
+    request = Request(n_components, "auto", ddof, tol, seed, data.features(feature_axis))
     x, ops, dtype = data.samples(feature_axis), data.ops, data.precision
     n, d = math.prod(x.shape[:-1]), x.shape[-1]
     check_row_count(n, data.array.shape)
@@ -102,8 +102,7 @@ def fit_kernel(
             solver_code=solver_code(solver),
             max_components=float(limit),
             floor=tolerance.floor,
-            feature_axis=request.feature_axis,
-            feature_names=data.names,
+            features=request.features,
         )
 
 

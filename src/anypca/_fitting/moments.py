@@ -12,8 +12,8 @@ from anypca._fitting.batches import Batch, read_batch
 from anypca._fitting.finish import finish
 from anypca._fitting.pipeline import checked_survey, solve
 from anypca._fitting.plan import Plan, make_plan, warn_unless
-from anypca._input.data import Data, check_row_count
-from anypca._input.frames import Names, list_names
+from anypca._input.data import check_row_count, read_like
+from anypca._input.features import PLAIN, Axis, FeatureAxis, Features, Names, list_names
 from anypca._input.request import Request
 from anypca._input.weights import check_count, read_per_feature
 from anypca._linalg.basics import diagonal
@@ -37,9 +37,15 @@ class Moments(Tree):
     error: float = static(
         default=0.0
     )  # The relative error that rounding may have left in a variance.
-    feature_axis: int | None = static(default=None)
-    feature_names: Names | None = static(default=None)
-    frame_library: str | None = static(default=None)
+    features: Features = static(default=PLAIN)
+
+    @property
+    def feature_axis(self) -> Axis:
+        return self.features.axis
+
+    @property
+    def feature_names(self) -> Names | None:
+        return self.features.names
 
     @property
     def n_samples(self) -> float:
@@ -86,8 +92,7 @@ class Moments(Tree):
         seed: int = 0,
     ) -> Model:
         """The model that `anypca.fit` would give for all the rows together."""
-        labels = (self.feature_axis, self.feature_names, self.frame_library)
-        request = Request(n_components, solver, ddof, tol, seed, *labels)
+        request = Request(n_components, solver, ddof, tol, seed, self.features)
         ops, d = self._ops(), self.n_features or 0
         plan, center, standardize = plan_for(
             request, self.rows, self.n_samples, d, ops, self._dtype(ops), center, standardize
@@ -96,7 +101,7 @@ class Moments(Tree):
 
     def to(self, like: Any) -> Self:
         """The same moments in the library and on the device of `like`, and at most as precise."""
-        data = Data(like, name="like")
+        data = read_like(like)
         is_single = self.is_single or data.precision == data.ops.xp.float32
         return data.ops.beside(self._converted(data.ops, is_single), data.array)
 
@@ -105,17 +110,18 @@ class Moments(Tree):
             return NotImplemented
         if not (self.digests and other.digests):
             return self if self.digests else other
+        features = self.features.joined(other.features)
         ops, is_single = self._ops(), self.is_single and other.is_single
         with ops.session():
             other = self._aligned(other._converted(ops, is_single))
             other = ops.beside(other, self.digests[0].matrix)
             digests = self._converted(ops, is_single).digests + other.digests
-            return (self if self.feature_names else other)._replace(
+            return self._replace(
                 digests=_merged(digests),
                 rows=self.rows + other.rows,
                 is_single=other.is_single,
                 error=max(self.error, other.error),
-                feature_axis=self.feature_axis,
+                features=features,
             )
 
     def __radd__(self, other: int) -> Self:
@@ -184,16 +190,20 @@ class Moments(Tree):
 
 
 def moments(
-    x: Any = None, *, weights: Any = None, feature_axis: int | None = None, tol: float | None = None
+    x: Any = None,
+    *,
+    weights: Any = None,
+    feature_axis: FeatureAxis = None,
+    tol: float | None = None,
 ) -> Moments:
     """The statistics of a batch, on its device and with no autograd graph. With no batch, empty.
 
     `weights` and `feature_axis` are as in `fit`. Pass `tol` if the fit will ask for a smaller one.
     """
-    request = Request(None, tol=tol, feature_axis=feature_axis)
+    Request(None, tol=tol)  # This checks it.
     if x is None:
         return Moments()
-    return moments_of(read_batch(x, weights, request.feature_axis), tol)
+    return moments_of(read_batch(x, weights, feature_axis), tol)
 
 
 def moments_of(batch: Batch, tol: float | None) -> Moments:
@@ -213,9 +223,7 @@ def moments_of(batch: Batch, tol: float | None) -> Moments:
         rows=float(batch.used),
         is_single=batch.dtype == ops.xp.float32,
         error=error,
-        feature_axis=batch.feature_axis,
-        feature_names=batch.names,
-        frame_library=batch.frame_library,
+        features=batch.features,
     )
 
 
@@ -234,10 +242,8 @@ def plan_for(
     check_row_count(samples, (int(rows), d))
     check_count(count, request.ddof, rows != count)
     with ops.session():
-        center = read_per_feature(center, "center", d, request.feature_names, ops, dtype)
-        standardize = read_per_feature(
-            standardize, "standardize", d, request.feature_names, ops, dtype
-        )
+        center = read_per_feature(center, "center", d, request.features, ops, dtype)
+        standardize = read_per_feature(standardize, "standardize", d, request.features, ops, dtype)
     return (
         make_plan(request, int(rows), samples, d, ops.epsilon(dtype), center is True),
         center,

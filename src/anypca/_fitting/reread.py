@@ -28,8 +28,7 @@ def fit_in_passes(
     """`batches` is the first pass over `stream`, and `first` is its first batch."""
     ops, dtype = first.ops, first.dtype
     check_choice("solver for so wide a stream:", request.solver, ("auto", "randomized"))
-    labels = {"feature_axis": first.feature_axis, "feature_names": first.names}
-    request = dataclasses.replace(request, **labels, frame_library=first.frame_library)  # type: ignore[arg-type]
+    request = dataclasses.replace(request, features=first.features)
     with ops.session():
         columns, rows = _survey(batches, standardize is True, dtype)
         plan, center, standardize = plan_for(

@@ -10,6 +10,7 @@ from anypca._fitting.batches import Batch, Stream
 from anypca._fitting.gatherer import Gatherer
 from anypca._fitting.moments import TOO_WIDE, Moments
 from anypca._fitting.reread import fit_in_passes
+from anypca._input.features import FeatureAxis
 from anypca._input.request import Request
 from anypca._model.model import Model
 from anypca._solvers.problem import check_matrix_size
@@ -26,7 +27,7 @@ def fit_stream(
     center: Any = True,
     standardize: Any = False,
     ddof: float = 1,
-    feature_axis: int | None = None,
+    feature_axis: FeatureAxis = None,
     tol: float | None = None,
     seed: int = 0,
 ) -> Model:
@@ -43,8 +44,8 @@ def fit_stream(
     holds the statistics of the batches before it.
     """
     options: dict[str, Any] = {"solver": solver, "ddof": ddof, "tol": tol, "seed": seed}
-    request = Request(n_components, feature_axis=feature_axis, **options)
-    stream = Stream(batches, weights, request.feature_axis, progress)
+    request = Request(n_components, **options)
+    stream = Stream(batches, weights, feature_axis, progress)
     if reread and iter(batches) is batches:
         raise TypeError("reread=True needs batches that can be iterated again, not an iterator")
     read: Iterator[Batch] = iter(stream)

@@ -6,7 +6,7 @@ import numpy as np
 
 from anypca._backend import Array, backend_of
 from anypca._backend.sparse import Csr
-from anypca._input.frames import Names
+from anypca._input.features import Names, list_names
 
 
 def refuse_non_finite(
@@ -25,7 +25,23 @@ def refuse_non_finite(
         where += f" ({names[column]!r})"
     if problem:
         where += f" of problem {', '.join(map(str, problem))}"
-    raise ValueError(f"{name} contains {what}, first at {where}; drop or fill in such values")
+    message = f"{name} contains {what}, first at {where}; drop or fill in such values"
+    if names is not None:
+        columns = [names[i] for i in _bad_columns(x, weights)]
+        if len(columns) > 1:
+            message += f". They are in columns {list_names(columns)}"
+    raise ValueError(message)
+
+
+def _bad_columns(x: Any, weights: Array | None) -> np.ndarray:
+    """The columns of a labelled matrix that hold NaN or infinity."""
+    ops = backend_of(x)
+    is_used = np.ones(x.shape[0], bool)
+    if weights is not None:
+        is_used = ops.to_numpy(weights)[:, 0] > 0
+    if isinstance(x, Csr):
+        return np.unique(x.columns[~np.isfinite(x.data) & is_used[x.entry_rows()]])
+    return np.flatnonzero(~np.isfinite(ops.to_numpy(x)).all(axis=0, where=is_used[:, None]))
 
 
 def _first_dense(x: Array, weights: Array | None) -> tuple[float, list[int]] | None:

@@ -1,17 +1,21 @@
 """Data frames in and out, through narwhals."""
 
-from collections.abc import Sequence
+import sys
 from typing import Any
 
 import numpy as np
 
 from anypca._extras import require
-
-Names = tuple[str, ...]
+from anypca._input.features import Features, Names, as_text, check_unique, find_names, list_names
 
 
 def is_frame(x: object) -> bool:
     return hasattr(type(x), "columns")
+
+
+def column_labels(frame: Any) -> Any:
+    # Arrow's `columns` are the values.
+    return frame.column_names if hasattr(type(frame), "column_names") else frame.columns
 
 
 def is_labelled_row(x: object) -> bool:
@@ -19,81 +23,120 @@ def is_labelled_row(x: object) -> bool:
     return hasattr(type(x), "to_frame") and hasattr(type(x), "index")
 
 
-def list_names(names: Sequence[str]) -> str:
-    more = f" and {len(names) - 5} more" if len(names) > 5 else ""
-    return ", ".join(map(repr, names[:5])) + more
-
-
 class Frame:
     """A user's frame, with its columns in the order `wanted` if that is given."""
 
     def __init__(self, native: Any, wanted: Names | None = None) -> None:
         self._narwhals = nw = require("narwhals", "frames")
+        if "pyarrow" in sys.modules and isinstance(native, sys.modules["pyarrow"].RecordBatch):
+            native = sys.modules["pyarrow"].table(native)
         try:
             frame = nw.from_native(native)
         except nw.exceptions.DuplicateError as error:
             raise ValueError(f"column names must be unique. {error}") from None
         if isinstance(frame, nw.LazyFrame):
             raise TypeError("a lazy frame is not supported; collect it, or fit_stream its batches")
-        labels = dict(zip(map(str, frame.columns), frame.columns, strict=True))
-        if len(labels) < len(frame.columns):
-            raise ValueError("column names must be unique, also when they are read as text")
-        if wanted is not None and tuple(labels) != wanted:
-            if missing := [name for name in wanted if name not in labels]:
-                raise ValueError(
-                    f"missing column {list_names(missing)}; found {list_names(list(labels))}"
-                )
-            frame = frame[:, [frame.columns.index(labels[name]) for name in wanted]]
+        found = as_text(frame.columns)
+        check_unique(found, "column")
+        if wanted is not None and found != wanted:
+            frame = frame[:, find_names(wanted, found, "column")]
         self._frame = frame
-        self.names: Names = tuple(map(str, frame.columns))
+        self.names: Names = wanted or found
         self.index: Any = nw.maybe_get_index(frame)
         self.library: str = frame.implementation.value
 
-    def values(self) -> np.ndarray:
-        """The numbers, with NaN for missing values."""
-        nw, frame = self._narwhals, self._frame
-        native = frame.to_native()
-        # pandas' own plain dtypes need no look at each column, which is slow for wide frames.
-        if self.library == "pandas":
-            kinds = set(native.dtypes)
-            if kinds and all(isinstance(kind, np.dtype) and kind.kind in "biuf" for kind in kinds):
-                return native.to_numpy(np.result_type(*kinds))
-        schema = frame.schema
-        for name, dtype in schema.items():
-            if not (dtype.is_numeric() or dtype == nw.Boolean):
-                raise TypeError(
-                    f"column {str(name)!r} holds {dtype}, which is not supported; "
-                    "drop it or encode it as numbers"
-                )
-        kinds = set(schema.dtypes())
-        if kinds <= {nw.Float32, nw.Boolean, nw.Int8, nw.Int16, nw.UInt8, nw.UInt16}:
-            dtype, common = np.float32, nw.Float32
-        elif kinds == {nw.Int64} and not any(frame.null_count().row(0)):
-            dtype, common = np.int64, nw.Int64  # Timestamps keep their digits.
-        else:
-            dtype, common = np.float64, nw.Float64
-        if self.library == "pandas":
-            return native.to_numpy(dtype, **({} if dtype is np.int64 else {"na_value": np.nan}))
-        return (frame if kinds == {common} else frame.select(nw.all().cast(common))).to_numpy()
+    def features(self) -> Features:
+        titles = () if self.index is None else tuple(self._frame.to_native().columns.names)
+        return Features(labels=(tuple(self._frame.columns),), titles=titles, library=self.library)
 
-    def like(self, values: np.ndarray, names: Names) -> Any:
+    def values(self) -> Any:
+        """The numbers, with NaN for missing values. They are sparse if every column is."""
+        if self.library != "pandas":
+            return self._cast(self._frame)
+        import pandas
+
+        native = self._frame.to_native()
+        kinds = set(native.dtypes)
+        sparse = {kind for kind in kinds if isinstance(kind, pandas.SparseDtype)}
+        # Plain dtypes need no look at each column, which is slow for wide frames.
+        if kinds and all(map(_is_plain, kinds)):
+            return native.to_numpy(np.result_type(*kinds))
+        if sparse == kinds and all(_is_plain(k.subtype) and k.fill_value == 0 for k in kinds):
+            if len(kinds) > 1:
+                common = np.result_type(*(kind.subtype for kind in kinds))
+                native = native.astype(pandas.SparseDtype(common, 0))
+            if kinds:
+                return native.sparse.to_coo()
+        native = native.copy(deep=False)
+        for i in np.flatnonzero([kind in sparse for kind in native.dtypes]):
+            native.isetitem(i, np.asarray(native.iloc[:, i]))
+        return self._cast(self._narwhals.from_native(native))
+
+    def like(self, values: np.ndarray, columns: Features) -> Any:
         """A frame of the same library and index, or a series for one value per row."""
-        nw = self._narwhals
+        nw, names = self._narwhals, list(columns.names or ())
         if values.ndim == 1:
             result = nw.new_series(names[0], values, backend=self.library).to_native()
         else:
-            result = nw.from_numpy(values, schema=list(names), backend=self.library).to_native()
+            result = nw.from_numpy(values, schema=names, backend=self.library).to_native()
         if self.index is not None:
             result.index = self.index
+            if values.ndim > 1:
+                result.columns = _as_index(columns, nw.get_native_namespace(self._frame))
         return result
 
+    def _cast(self, frame: Any) -> np.ndarray:
+        """The columns in one dtype that holds them all."""
+        nw, native = self._narwhals, frame.to_native()
+        self._check_numeric(frame.schema)
+        kinds = set(frame.schema.dtypes())
+        if kinds <= {nw.Float32, nw.Boolean, nw.Int8, nw.Int16, nw.UInt8, nw.UInt16}:
+            dtype, common = "float32", nw.Float32
+        elif kinds == {nw.Int64} and not any(frame.null_count().row(0)):
+            return np.asarray(frame.to_numpy(), np.int64)  # Timestamps keep their digits.
+        else:
+            dtype, common = "float64", nw.Float64
+        if self.library == "pandas":
+            return native.to_numpy(dtype, na_value=np.nan)
+        if self.library == "pyarrow":  # Arrow will not round a long integer unless it is told to.
+            return np.array([column.cast(dtype, safe=False) for column in native.columns]).T
+        if kinds != {common}:
+            frame = frame.select(nw.all().cast(common))
+        return frame.to_numpy()
 
-def labelled(values: np.ndarray, rows: Names, columns: Names, library: str) -> Any:
-    """A frame with `rows` as its index, or as a first column where there is no index."""
+    def _check_numeric(self, schema: Any) -> None:
+        refused: dict[str, list[str]] = {}
+        for name, dtype in schema.items():
+            if not (dtype.is_numeric() or dtype == self._narwhals.Boolean):
+                refused.setdefault(str(dtype), []).append(str(name))
+        if refused:
+            found = (f"{dtype} in column {list_names(names)}" for dtype, names in refused.items())
+            raise TypeError(
+                f"the frame holds {'; '.join(found)}, which is not supported. "
+                "Drop such columns or encode them as numbers"
+            )
+
+
+def labelled_frame(values: np.ndarray, rows: Features, columns: Features) -> Any:
+    """A frame with the labels of `rows` as its index, or as a first column if it has no index."""
     nw = require("narwhals", "frames")
-    frame = nw.from_dict(
-        {"feature": list(rows), **dict(zip(columns, values.T, strict=True))}, backend=library
-    )
+    named = dict(zip(columns.names or (), values.T, strict=True))
+    frame = nw.from_dict({"feature": list(rows.names or ()), **named}, backend=rows.library)
     if nw.maybe_get_index(frame) is None:
         return frame.to_native()
-    return frame.to_native().set_index("feature")
+    index = _as_index(rows, nw.get_native_namespace(frame))
+    if list(index.names) == [None]:
+        index = index.rename("feature")
+    return frame.drop("feature").to_native().set_index(index)
+
+
+def _is_plain(dtype: object) -> bool:
+    return isinstance(dtype, np.dtype) and dtype.kind in "biuf"
+
+
+def _as_index(features: Features, pandas: Any) -> Any:
+    labels = list(features.flat_labels or ())
+    if len(features.titles) > 1:
+        return pandas.MultiIndex.from_tuples(labels, names=features.titles)
+    name = features.titles[0] if features.titles else None
+    return pandas.Index(labels, name=name, tupleize_cols=False)

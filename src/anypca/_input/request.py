@@ -5,8 +5,8 @@ import math
 import numbers
 from typing import Any
 
-from anypca._input.data import is_integer
-from anypca._input.frames import Names
+from anypca._input.axes import is_integer
+from anypca._input.features import PLAIN, Features
 
 SOLVERS = ("auto", "covariance", "svd", "gram", "randomized")
 
@@ -18,9 +18,7 @@ class Request:
     ddof: float = 1
     tol: float | None = None
     seed: int = 0
-    feature_axis: int | None = None
-    feature_names: Names | None = None
-    frame_library: str | None = None
+    features: Features = PLAIN
 
     def __post_init__(self) -> None:
         check_choice("solver", self.solver, SOLVERS)
@@ -31,8 +29,6 @@ class Request:
             raise ValueError(f"seed must be an integer of at least 0, but is {self.seed!r}")
         # NumPy's scalars would pass for arrays, and promote float32.
         object.__setattr__(self, "ddof", float(self.ddof))
-        if is_integer(self.feature_axis):
-            object.__setattr__(self, "feature_axis", int(self.feature_axis))  # type: ignore[arg-type]
         k = self.n_components
         if not (k is None or self.is_mle or self.fraction or is_integer(k)):
             raise ValueError(

@@ -9,7 +9,9 @@ import numpy as np
 from anypca._backend import Array, Backend, DType, step
 from anypca._backend.dispatch import backend_of
 from anypca._input.data import Data
-from anypca._input.frames import Names, is_labelled_row
+from anypca._input.features import Features
+from anypca._input.frames import is_labelled_row
+from anypca._input.xarrays import check_same_samples, is_xarray
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,6 +76,8 @@ def _facts(values: Array, dtype: DType) -> tuple[Array, Array, Array]:
 
 def check_same_index(data: Data, weights: Any) -> None:
     """Labels in another order could mean either that they matter, or that they do not."""
+    if data.xarray is not None and is_xarray(weights):
+        check_same_samples(data.xarray, weights)
     index = data.frame.index if data.frame else None
     if index is not None and is_labelled_row(weights) and not index.equals(weights.index):
         raise ValueError(
@@ -95,14 +99,18 @@ def check_count(count: float, ddof: float, is_weighted: bool) -> None:
 
 
 def read_per_feature(
-    value: Any, name: str, d: int, names: Names | None, ops: Backend, dtype: DType
+    value: Any, name: str, d: int, features: Features, ops: Backend, dtype: DType
 ) -> Array:
     """The argument `center` or `standardize`: a bool, or an array of one value per feature."""
     if isinstance(value, bool | np.bool_):
         return bool(value)
-    data = Data(value, names, name)
+    if is_xarray(value) and value.ndim == len(features.labels):
+        matched = Data(value, features, name)
+        value = matched.features_last(matched.axis)
+    data = Data(value, dataclasses.replace(features, axis=None), name)
     shape = tuple(data.array.shape)
-    if math.prod(shape) != d or d not in shape:
+    is_laid_out = d in shape or shape[-len(features.labels) :] == features.shape
+    if math.prod(shape) != d or not is_laid_out:
         raise ValueError(
             f"{name} must be True, False or one value for each of the {d} features, "
             f"but has shape {shape}"

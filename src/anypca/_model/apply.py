@@ -8,13 +8,18 @@ from typing import Any
 import numpy as np
 
 from anypca._backend import Array, Backend, DType, backend_of, step
+from anypca._input import xarrays
+from anypca._input.axes import as_tuple, fitted_axis, is_several, read_axis, spread_features
 from anypca._input.data import Data
+from anypca._input.features import PLAIN, Axis, FeatureAxis, Features, Names
 from anypca._input.finite import refuse_non_finite
-from anypca._input.frames import Names, is_frame
+from anypca._input.frames import column_labels, is_frame, labelled_frame
 from anypca._model.mapping import Mapping
 from anypca._view.pooled import as_rows
 
 RowFunction = Callable[[Any, Array], Array]
+
+_COMPONENT_DIMENSION = "component"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,7 +28,8 @@ class Side:
 
     kind: str
     width: int = 1
-    given_names: Names | None = None
+    given: Features = PLAIN
+    prefix: str = "PC"  # Of the names of components.
 
     @property
     def is_figure(self) -> bool:
@@ -32,47 +38,38 @@ class Side:
     @property
     def names(self) -> Names:
         if self.kind == "components":
-            return tuple(f"PC{i + 1}" for i in range(self.width))
+            return tuple(f"{self.prefix}{i + 1}" for i in range(self.width))
         if self.kind == "features":
-            return self.given_names or tuple(f"x{i}" for i in range(self.width))
+            return self.given.names or tuple(f"x{i}" for i in range(self.width))
         return (self.kind,)
 
-    def names_to_match(self, x: Any) -> Names | None:
-        if self.kind == "components" and is_frame(x) and not set(x.columns).isdisjoint(self.names):
-            return self.names
-        return self.given_names
+    def labelled(self) -> Features:
+        """These columns, with the labels that a frame or an xarray gives them."""
+        if self.kind == "features":
+            return self.given
+        return Features(labels=(self.names,), titles=(_COMPONENT_DIMENSION,), library="xarray")
 
 
 def features(model: Mapping) -> Side:
-    return Side("features", model.n_features, model.feature_names)
+    return Side("features", model.n_features, model.features)
 
 
 def apply(
     model: Mapping,
     function: RowFunction,
     x: Any,
-    feature_axis: int | None,
+    feature_axis: FeatureAxis,
     source: Side,
     target: Side,
     check: bool = True,
 ) -> Any:
     """`function(model, rows)` for any input. With `check`, NaN and infinity are refused."""
-    data = Data(x, source.names_to_match(x))
-    shape = tuple(data.array.shape)
-    axis = model.feature_axis if feature_axis is None and len(shape) > 1 else feature_axis
-    if data.frame is not None:
-        axis = None
-    rows = data.features_last(axis)
-    stack = tuple(model.mean.shape[:-1])
-    if len(shape) == 0 or rows.shape[-1] != source.width:
-        raise ValueError(
-            f"the input, of shape {shape}, has {rows.shape[-1] if shape else 'no'} {source.kind} "
-            f"along axis {-1 if axis is None else axis}, but the model has {source.width}"
-        )
-    if tuple(rows.shape[:-1][: len(stack)]) != stack:
-        raise ValueError(
-            f"the model is a stack of shape {stack}, and the input's shape, {shape}, must start so"
-        )
+    if source.kind == "components":
+        data = _read_scores(x, source, model.feature_axis, feature_axis)
+    else:
+        data = Data(x, source.given, feature_axis=feature_axis)
+    rows = data.features_last(data.axis)
+    _check_shape(model, data, rows, source)
 
     ops = data.ops
     working, returned = _dtypes(model, data)
@@ -86,14 +83,85 @@ def apply(
             result = _apply_eagerly(
                 ops.beside(local, rows), function, rows, returned, check, data.names
             )
+    if source.kind == target.kind:
+        return _like_input(result, data)
     if target.is_figure:
-        result = result[..., 0]
-    elif axis is not None:
-        result = (np if data.is_lazy else ops.xp).moveaxis(result, -1, axis)
+        return _with_labels(result[..., 0], data, target, None)
+    has_several = is_several(model.feature_axis if feature_axis is None else feature_axis)
+    if target.kind == "features" and has_several and data.frame is None:
+        return _as_points(result, data, target, feature_axis)
+    axis = None if is_several(data.axis) else data.axis
+    return _with_labels(spread_features(result, axis, None), data, target, axis)
+
+
+def labelled_loadings(loadings: Array, rows: Features, columns: Side) -> Any:
+    """A (d, k) matrix, labelled if it is in NumPy and labelled data was fitted."""
+    if rows.library is None or not isinstance(loadings, np.ndarray) or loadings.ndim > 2:
+        return loadings
+    if rows.library == "xarray":
+        return xarrays.labelled_matrix(loadings, rows, columns.labelled())
+    return labelled_frame(loadings, rows, columns.labelled())
+
+
+def _read_scores(z: Any, side: Side, fitted: Axis, given: FeatureAxis) -> Data:
+    """Scores lie along the axis of the features, or at the end if those have several."""
+    wanted = Features(axis=None if is_several(fitted) else fitted)
+    if is_frame(z) or xarrays.is_xarray(z):
+        labels = column_labels(z) if is_frame(z) else z.indexes.get(_COMPONENT_DIMENSION, ())
+        wanted = dataclasses.replace(side.labelled(), axis=wanted.axis)
+        if not wanted.has_any(labels):
+            wanted = dataclasses.replace(wanted, labels=(None,))
+    if is_several(given):
+        return Data(z, dataclasses.replace(wanted, axis=None))
+    return Data(z, wanted, feature_axis=given)
+
+
+def _check_shape(model: Mapping, data: Data, rows: Array, source: Side) -> None:
+    shape, stack = tuple(data.array.shape), model._stack
+    if not shape or rows.shape[-1] != source.width:
+        raise ValueError(
+            f"the input, of shape {shape}, has {rows.shape[-1] if shape else 'no'} {source.kind} "
+            f"along axis {-1 if data.axis is None else data.axis}, but the model has {source.width}"
+        )
+    if tuple(rows.shape[:-1][: len(stack)]) != stack:
+        raise ValueError(
+            f"the model is a stack of shape {stack}, and the input's shape, {shape}, must start so"
+        )
+
+
+def _like_input(rows: Array, data: Data) -> Any:
+    """Rows of features, in the shape and with the labels of the input."""
+    if data.frame is not None:
+        return data.frame.like(rows, data.frame.features())
+    shape = tuple(data.array.shape[axis] for axis in as_tuple(data.axis))
+    result = spread_features(rows, data.axis, shape)
+    return result if data.xarray is None else xarrays.with_values(data.xarray, result)
+
+
+def _as_points(rows: Array, scores: Data, target: Side, given: FeatureAxis) -> Any:
+    """Rows of features, spread over the several axes that they had in the fit."""
+    shape, axis = target.given.shape, target.given.axis
+    if shape is None or (given is not None and len(as_tuple(given)) != len(shape)):
+        raise ValueError(
+            f"feature_axis={given!r} does not suit the fitted features, of shape "
+            f"{shape or (target.width,)}; leave it out, and reshape the result"
+        )
+    whole = (*rows.shape[:-1], *shape)
+    if given is None or as_tuple(given) == target.given.dimensions:
+        given = fitted_axis(axis, len(whole))
+    axis = read_axis(given, whole)
+    return _with_labels(spread_features(rows, axis, shape), scores, target, axis)
+
+
+def _with_labels(result: Array, data: Data, target: Side, axis: Axis) -> Any:
+    if data.xarray is not None:
+        new = dataclasses.replace(target.labelled(), axis=axis)
+        return xarrays.labelled_like(data.xarray, data.axis, result, new)
     if data.frame is None:
         return result
-    keeps_columns = source.kind == target.kind
-    return data.frame.like(result, data.frame.names if keeps_columns else target.names)
+    if target.kind == "features" and target.given.is_labelled:
+        return data.frame.like(result, target.given)
+    return data.frame.like(result, Features(labels=(target.names,)))
 
 
 def _dtypes(model: Mapping, data: Data) -> tuple[DType, DType]:
@@ -111,7 +179,7 @@ def _dtypes(model: Mapping, data: Data) -> tuple[DType, DType]:
 def _apply_eagerly(
     model: Mapping, function: RowFunction, x: Array, dtype: DType, check: bool, names: Names | None
 ) -> Array:
-    ops, stack = model.ops, tuple(model.mean.shape[:-1])
+    ops, stack = model.ops, model._stack
     if stack:
         rows = ops.xp.reshape(x, (*stack, math.prod(x.shape[len(stack) : -1]), x.shape[-1]))
     else:

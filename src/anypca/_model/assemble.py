@@ -4,6 +4,7 @@ import math
 
 from anypca._backend import Array, backend_of
 from anypca._contract import Tolerance
+from anypca._input.features import Features
 from anypca._linalg.basics import length
 from anypca._model.model import Model
 from anypca._model.spectrum import solver_code
@@ -74,5 +75,5 @@ def assemble(
             column_sizes=ops.cast(column_sizes, dtype),
             epsilon=epsilon,
             floor=Tolerance.of_fit(None, epsilon, most).floor,
-            feature_axis=feature_axis,
+            features=Features(axis=feature_axis),
         )._with_fixed_structure()

@@ -8,8 +8,9 @@ import numpy as np
 from anypca._backend import Array, Backend, DType, Tree, backend_of, is_array, map_arrays, static
 from anypca._backend.portable import add
 from anypca._backend.sparse import Csr
-from anypca._input.data import Data
-from anypca._input.frames import Names
+from anypca._input.axes import is_integer
+from anypca._input.data import read_like
+from anypca._input.features import PLAIN, Axis, Features, Names
 from anypca._linalg.basics import split_at_float32
 from anypca._view.sparse import SparseSamples
 from anypca._view.survey import row_bytes, subtract
@@ -23,11 +24,12 @@ def per_problem(value: Any, axes: int = 1) -> Any:
 
 
 class Mapping(Tree):
+    """The base of every fitted map: it subtracts `mean` and divides by `scale`."""
+
     mean: Array
     mean_remainder: Array  # What rounding took from `mean`: it matters far from the origin.
     scale: Array
-    feature_axis: int | None = static(default=None)
-    feature_names: Names | None = static(default=None)
+    features: Features = static(default=PLAIN)
 
     @property
     def ops(self) -> Backend:
@@ -35,12 +37,62 @@ class Mapping(Tree):
 
     @property
     def n_features(self) -> int:
+        """d, the number of features."""
         return self.mean.shape[-1]
 
+    @property
+    def feature_axis(self) -> Axis:
+        """The axis or axes that the methods take for the features, or None for the last."""
+        return self.features.axis
+
+    @property
+    def feature_names(self) -> Names | None:
+        """The fitted frame's column labels or xarray's coordinates, as text, or None."""
+        return self.features.names
+
     def to(self, like: Any) -> Self:
-        """The same map in the library, device and precision (float32 at least) of `like`."""
-        data = Data(like, name="like")
-        return data.ops.beside(self._converted(data.ops, data.precision), data.array)
+        """The same map in the library, device and precision (float32 at least) of an array.
+
+        Args:
+            like: Any array, such as the data or `torch.empty(0, device="cuda")`.
+        """
+        data = read_like(like)
+        moved = self._converted(data.ops, data.precision)._with_fixed_structure()
+        return data.ops.beside(moved, data.array)
+
+    def detach(self) -> Self:
+        """The same map with no autograd graph, so that no gradient reaches the fitted data."""
+        return map_arrays(self.ops.stop_gradient, self)
+
+    def __len__(self) -> int:
+        """The length of a stack's first axis."""
+        if not self._stack:
+            raise TypeError(
+                f"this {type(self).__name__} is of a single problem; only a stack, from "
+                "stacked=True or vmap, has a length and items. For fewer components, use truncate"
+            )
+        return self._stack[0]
+
+    def __getitem__(self, index: int | slice | tuple[int | slice, ...]) -> Self:
+        """One map of a stack, or a smaller stack, indexed as an array of the stack would be."""
+        len(self)
+        indices = index if isinstance(index, tuple) else (index,)
+        if not all(is_integer(i) or isinstance(i, slice) for i in indices):
+            raise TypeError(f"a stack takes integers and slices as indices, not {index!r}")
+        np.empty(self._stack)[indices]  # NumPy checks the bounds, which JAX would not.
+        with self.ops.session():
+            return map_arrays(lambda a: a[(*indices, ...)] if a.ndim else a, self)
+
+    def __bool__(self) -> bool:
+        return True  # Python would otherwise ask for the length.
+
+    @property
+    def _stack(self) -> tuple[int, ...]:
+        return tuple(self.mean.shape[:-1])
+
+    def _with_fixed_structure(self) -> Self:
+        """The same map, with the one tree structure that JAX needs."""
+        return self
 
     def _on_host(self, value: Any) -> np.ndarray:
         """The values of an array or a float."""

@@ -5,23 +5,42 @@ from typing import Any, Self
 
 import numpy as np
 
-from anypca._backend import Array, backend_of, static
-from anypca._input.frames import labelled
+from anypca._backend import Array, backend_of
+from anypca._input.features import FeatureAxis
 from anypca._linalg.basics import length, nonzero, root, squared_norms
 from anypca._linalg.dense import project_out
-from anypca._model.apply import RowFunction, Side, apply, features
+from anypca._model.apply import RowFunction, Side, apply, features, labelled_loadings
 from anypca._model.mapping import per_problem
+from anypca._model.rotation import Rotation, rotation_of
 from anypca._model.spectrum import Spectrum
 from anypca._model.whitening import Whitening, whitening_of
 
 FLOAT64_EPSILON = 2.0**-52
+_MAIN_FEATURES = 3  # Named for each component in the summary.
 
 
 class Model(Spectrum):
     """Principal components, as `anypca.fit` returns them.
 
-    Its arrays are in the library and on the device of the data. Its methods follow their input's
-    instead, take any leading axes, and use the fit's `feature_axis` unless given another.
+    A model is frozen, pickles, and is a pytree if it holds JAX arrays. Its arrays are in the
+    library and on the device of the data. Its methods follow their input's instead, and take any
+    leading axes. A frame or an xarray is matched to the features by its labels, and gives a
+    labelled result.
+
+    A fit with `stacked=True` gives a stack of models. Every array then has the stack's axes in
+    front, and so must the input of a method. `models[i]` is one of them.
+
+    Attributes:
+        components: (k, d), orthonormal rows. The largest entry of each is positive.
+        singular_values: (k,), of the centred, scaled and weighted data, descending.
+        mean: (d,), what is subtracted from each feature.
+        scale: (d,), what each feature is then divided by.
+
+    Example:
+        >>> x = np.random.default_rng(0).normal(size=(100, 5))
+        >>> model = anypca.fit(x, 2)
+        >>> model.inverse_transform(model.transform(x)).shape
+        (100, 5)
     """
 
     components: Array  # (k, d), orthonormal rows.
@@ -33,60 +52,123 @@ class Model(Spectrum):
     # Zero, but carries the gradient that tied components cannot. Absent if none is wanted,
     # except in JAX, where a tree's structure must not depend on that.
     ties: Array | None = None
-    frame_library: str | None = static(default=None)
 
     @property
     def loadings(self) -> Any:
-        """componentsᵀ·√variance, of shape (d, k): a labelled frame if a frame was fitted."""
-        with self.ops.session():
-            loadings = (self.components * self._deviations()[..., None]).mT
-        if self.frame_library and self.feature_names and isinstance(loadings, np.ndarray):
-            return labelled(
-                loadings, self.feature_names, self._components().names, self.frame_library
-            )
-        return loadings
+        """(d, k): componentsᵀ·√variance. It is labelled if a frame or an xarray was fitted."""
+        return labelled_loadings(self._loadings(), self.features, self._components())
 
     @property
     def noise_variance(self) -> Array:
         """The mean variance of the d - k directions that were not kept."""
         return self._variance_of(self._noise_norm())
 
-    def transform(self, x: Any, *, feature_axis: int | None = None) -> Any:
-        """The scores: each row's coordinates along the components."""
+    def transform(self, x: Any, *, feature_axis: FeatureAxis = None) -> Any:
+        """The scores: each row's coordinates along the components.
+
+        Args:
+            x: (..., d), or with its features along the fit's `feature_axis`.
+            feature_axis: Where the features lie in `x`, if not where the fit had them.
+
+        Returns:
+            `x` with k scores in place of the features. If those have several axes, the scores
+            come last.
+        """
         return self._transform(x, feature_axis, check=True)
 
-    def inverse_transform(self, z: Any, *, feature_axis: int | None = None) -> Any:
-        """The points that have these scores, in the units of the data."""
+    def inverse_transform(self, z: Any, *, feature_axis: FeatureAxis = None) -> Any:
+        """The points that have these scores, in the units of the data.
+
+        Args:
+            z: (..., k), laid out as `transform` gives it.
+            feature_axis: Where the features lie in the result, if not where the fit had them.
+
+        Returns:
+            (..., d), or the features in the shape and along the axes of the fitted data.
+        """
         return apply(self, Model._points, z, feature_axis, self._components(), features(self))
 
-    def reconstruction_error(self, x: Any, *, feature_axis: int | None = None) -> Any:
-        """Each row's squared distance from the components' subspace, after scaling."""
-        return self._per_row(Model._reconstruction_error, x, feature_axis)
+    def remove(self, x: Any, *, feature_axis: FeatureAxis = None) -> Any:
+        """`x` with the components projected out, and its mean kept.
 
-    def hotelling_t2(self, x: Any, *, feature_axis: int | None = None) -> Any:
-        """Each row's squared Mahalanobis distance within the subspace. Null directions add 0."""
-        return self._per_row(Model._hotelling_t2, x, feature_axis)
+        The work is done in float32 at least and rounded once, so half precision loses no more
+        than it must.
 
-    def log_likelihood(self, x: Any, *, feature_axis: int | None = None) -> Any:
-        """Each row's log density under probabilistic PCA, in the units of the data."""
+        Args:
+            x: (..., d), or with its features along the fit's `feature_axis`.
+            feature_axis: Where the features lie in `x`, if not where the fit had them.
+
+        Returns:
+            An array of the shape and floating dtype of `x`, whose scores are all 0.
+        """
+        return apply(self, Model._remainder, x, feature_axis, features(self), features(self))
+
+    def reconstruction_error(self, x: Any, *, feature_axis: FeatureAxis = None) -> Any:
+        """Each row's squared distance from the components' subspace, after scaling.
+
+        Args:
+            x: (..., d). The result has shape (...).
+            feature_axis: Where the features lie in `x`, if not where the fit had them.
+        """
+        return self._per_row("reconstruction_error", Model._reconstruction_error, x, feature_axis)
+
+    def hotelling_t2(self, x: Any, *, feature_axis: FeatureAxis = None) -> Any:
+        """Each row's squared Mahalanobis distance within the subspace. Null directions add 0.
+
+        Args:
+            x: (..., d). The result has shape (...).
+            feature_axis: Where the features lie in `x`, if not where the fit had them.
+        """
+        return self._per_row("hotelling_t2", Model._hotelling_t2, x, feature_axis)
+
+    def log_likelihood(self, x: Any, *, feature_axis: FeatureAxis = None) -> Any:
+        """Each row's log density under probabilistic PCA, in the units of the data.
+
+        Args:
+            x: (..., d). The result has shape (...).
+            feature_axis: Where the features lie in `x`, if not where the fit had them.
+
+        Raises:
+            ValueError: If some direction has no variance. Under tracing the result is NaN instead.
+        """
         with self.ops.session():
             if self.ops.holds(~self._is_singular()) is False:
                 raise ValueError(
                     "the model's covariance is singular, so it has no density: some direction has "
                     "no variance. Keep fewer components than the rank of the data"
                 )
-        return self._per_row(Model._log_likelihood, x, feature_axis)
+        return self._per_row("log_likelihood", Model._log_likelihood, x, feature_axis)
 
     def whitening(self, method: str = "zca", eps: float = 0) -> Whitening:
         """The map that divides each component by √(variance + eps).
 
-        "pca" gives one column per component. "zca" rotates back to the features.
+        Args:
+            method: "pca" gives one column per component. "zca" rotates back to the features.
+            eps: Added to each variance. With 0, null directions are mapped to 0.
         """
         return whitening_of(self, method, eps)
 
-    def to(self, like: Any) -> Self:
-        """The same model in the library, device and precision (float32 at least) of `like`."""
-        return super().to(like)._with_fixed_structure()
+    def rotate(self, method: str = "varimax") -> Rotation:
+        """Turn the components within their subspace, so that each loads on few features.
+
+        The result is that of R's `varimax` or `promax` on `loadings`, up to order and sign, with
+        Kaiser's normalisation. No gradient passes through it.
+
+        Args:
+            method: "varimax" keeps the scores uncorrelated. "promax" lets them correlate.
+
+        Raises:
+            ValueError: If a component is null, since its scores cannot have unit variance.
+        """
+        return rotation_of(self.detach(), method)
+
+    def detach(self) -> Self:
+        """The same model with no autograd graph, so that no gradient reaches the fitted data."""
+        return super().detach()._replace(ties=None)._with_fixed_structure()
+
+    def _loadings(self) -> Array:
+        with self.ops.session():
+            return (self.components * self._deviations()[..., None]).mT
 
     def _with_fixed_structure(self) -> Self:
         if self.ties is not None or not self.ops.compiles:
@@ -94,18 +176,26 @@ class Model(Spectrum):
         ties = self.ops.xp.zeros_like(self.components[..., : self.n_components])
         return self._replace(ties=ties)
 
-    def _transform(self, x: Any, axis: int | None, check: bool) -> Any:
+    def _transform(self, x: Any, axis: FeatureAxis, check: bool) -> Any:
         return apply(self, Model._scores, x, axis, features(self), self._components(), check)
 
-    def _per_row(self, function: RowFunction, x: Any, feature_axis: int | None) -> Any:
-        figure = Side(function.__name__.lstrip("_"))
-        return apply(self, function, x, feature_axis, features(self), figure)
+    def _per_row(self, name: str, function: RowFunction, x: Any, axis: FeatureAxis) -> Any:
+        return apply(self, function, x, axis, features(self), Side(name))
 
     def _scores(self, x: Array) -> Array:
         return self._project(x, self.components)
 
     def _points(self, z: Array) -> Array:
         return self._restore(z, lambda block: self.ops.matmul(block, self.components))
+
+    def _remainder(self, x: Array) -> Array:
+        ops, in_units = self.ops, self.components * self.scale[..., None, :]
+
+        def remainder(block: Array) -> Array:
+            scores = ops.matmul(self._centre(block), self.components.mT)
+            return ops.cast(block, self.mean.dtype) - ops.matmul(scores, in_units)
+
+        return self._each_block(x, remainder)
 
     def _split(self, block: Array) -> tuple[Array, Array]:
         """The scores of rows, and what the components leave of them."""
@@ -182,7 +272,7 @@ class Model(Spectrum):
         if (names := self.feature_names) is None:
             return None
         order = np.argsort(-abs(self.ops.to_numpy(self.components)), axis=-1, kind="stable")
-        return [tuple(names[i] for i in row[:3]) for row in order]
+        return [tuple(names[i] for i in row[:_MAIN_FEATURES]) for row in order]
 
 
 def _axis_distances(components: Array) -> Array:

@@ -5,7 +5,7 @@ from typing import Any, Self
 import numpy as np
 
 from anypca._backend import Array, static
-from anypca._input.data import is_integer
+from anypca._input.axes import is_integer
 from anypca._linalg.basics import nonzero
 from anypca._linalg.spectrum import count_for_fraction, knee, minka_count
 from anypca._model.apply import Side
@@ -23,6 +23,8 @@ def solver_code(name: str) -> float:
 
 
 class Spectrum(Mapping):
+    """The base of the linear and the kernel model: variances, and rules for how many to keep."""
+
     singular_values: Array
     total_norm: Array  # The root of the sum of all squared singular values, kept or not.
     ddof: float = static()
@@ -43,6 +45,7 @@ class Spectrum(Mapping):
 
     @property
     def n_components(self) -> int:
+        """k, the number of components kept."""
         return self.singular_values.shape[-1]
 
     @property
@@ -53,21 +56,27 @@ class Spectrum(Mapping):
 
     @property
     def explained_variance(self) -> Array:
+        """(k,): the variance along each component, descending."""
         with self.ops.session():
             return self._deviations() ** 2
 
     @property
     def explained_variance_ratio(self) -> Array:
-        """Shares of the whole variance, kept or not."""
+        """(k,): each component's share of the whole variance, kept or not."""
         with self.ops.session():
             return (self.singular_values / nonzero(self.total_norm)[..., None]) ** 2
 
     @property
     def total_variance(self) -> Array:
+        """The sum of the variances of all directions, kept or not, after scaling."""
         return self._variance_of(self.total_norm)
 
     def truncate(self, n_components: int) -> Self:
-        """The model of the first `n_components` components, as a new fit would give it."""
+        """The model of the first `n_components` components, as a new fit would give it.
+
+        Args:
+            n_components: A count from 1 to k.
+        """
         if not is_integer(n_components) or not 1 <= n_components <= self.n_components:
             raise ValueError(
                 f"n_components={n_components!r} must be between 1 and the {self.n_components} "
@@ -77,7 +86,14 @@ class Spectrum(Mapping):
             return self._first(int(n_components))
 
     def components_for(self, fraction: float) -> int:
-        """The fewest components that explain this share of the variance."""
+        """The fewest components that explain this share of the variance. None of them is null.
+
+        Args:
+            fraction: Above 0, and at most 1.
+
+        Raises:
+            ValueError: If the answer lies beyond the components that were kept.
+        """
         if not 0 < fraction <= 1:
             raise ValueError(f"fraction must be above 0 and at most 1, but is {fraction!r}")
         shares = self._shares()
@@ -95,7 +111,13 @@ class Spectrum(Mapping):
         return count or self.n_components
 
     def elbow(self) -> int:
-        """The number of components before the scree plot levels off."""
+        """The number of components before the scree plot levels off.
+
+        That is at the singular value farthest below the line from the first one to zero.
+
+        Raises:
+            ValueError: If the answer may lie beyond the components that were kept.
+        """
         shares = self._shares()
         most = int(self._on_host(self.max_components))
         unseen = most - self.n_components
@@ -111,16 +133,18 @@ class Spectrum(Mapping):
         return max(count, 1)
 
     def summary(self) -> Summary:
-        """A table of each component's variance and share, for a terminal or a notebook."""
+        """A table of each component's variance and share, for a terminal or a notebook.
+
+        `dict(model.summary())` gives its columns.
+        """
         shares = self._shares()
         variances = self._on_host(self.explained_variance)
         return Summary(self._components().names, variances, shares, self._main_features())
 
     def __repr__(self) -> str:
-        stack = tuple(self.mean.shape[:-1])
         facts = [f"{self.n_components} components of {self.n_features} features"]
-        if stack:
-            facts.append(f"stack of {stack}")
+        if self._stack:
+            facts.append(f"stack of {self._stack}")
         elif not self.ops.is_traced(self.singular_values):
             facts.append(f"{float(self.count):,.12g} samples")
             facts.append(f"{self._shares().sum():.1%} of variance")

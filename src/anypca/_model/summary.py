@@ -6,7 +6,10 @@ from typing import Any
 
 import numpy as np
 
-_SHOWN = 40
+# A longer table shows its first rows, an ellipsis, and its last rows.
+_MOST_ROWS = 40
+_LAST_ROWS = 4
+_NUMBERS = ("variance", "ratio", "cumulative")
 
 
 class Summary:
@@ -29,6 +32,7 @@ class Summary:
             self._columns["main features"] = main_features
 
     def keys(self) -> list[str]:
+        """The names of the columns."""
         return list(self._columns)
 
     def __getitem__(self, column: str) -> Any:
@@ -37,14 +41,9 @@ class Summary:
     def __repr__(self) -> str:
         rows = self._cells()
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = (
-            [
-                cell.rjust(width) if 0 < i < 4 else cell.ljust(width)
-                for i, (cell, width) in enumerate(zip(row, widths, strict=True))
-            ]
-            for row in rows
-        )
-        return "\n".join("  ".join(line).rstrip() for line in lines)
+        sides = [">" if name in _NUMBERS else "<" for name in self._columns]
+        line = "  ".join(f"{{:{side}{width}}}" for side, width in zip(sides, widths, strict=True))
+        return "\n".join(line.format(*row).rstrip() for row in rows)
 
     def _repr_html_(self) -> str:
         def row(cells: list[str], tag: str) -> str:
@@ -62,8 +61,8 @@ class Summary:
             [name, f"{variance:#.5g}", f"{share:.2%}", f"{total:.2%}", *map(_list_names, features)]
             for name, variance, share, total, *features in zip(*self._columns.values(), strict=True)
         ]
-        if len(rows) > _SHOWN:
-            rows[_SHOWN - 5 : -4] = [["..."] * len(self._columns)]
+        if len(rows) > _MOST_ROWS:
+            rows[_MOST_ROWS - _LAST_ROWS - 1 : -_LAST_ROWS] = [["..."] * len(self._columns)]
         return [self.keys(), *rows]
 
 

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from anypca._backend import Array, is_array, static, step
+from anypca._input.features import FeatureAxis
 from anypca._input.request import check_choice, check_number
 from anypca._linalg.basics import hypot, nonzero
 from anypca._linalg.dense import project_out
@@ -12,7 +13,14 @@ from anypca._model.mapping import Mapping, per_problem
 
 
 class Whitening(Mapping):
-    """A linear map to unit covariance, as `Model.whitening` returns it."""
+    """A linear map to unit covariance, as `Model.whitening` returns it.
+
+    Its methods read their input as those of `Model` do.
+
+    Attributes:
+        method: "pca" or "zca".
+        eps: What was added to each variance.
+    """
 
     forward: Array  # Centred rows times forwardᵀ are white, and those times `backward` centred.
     backward: Array
@@ -22,14 +30,33 @@ class Whitening(Mapping):
     eps: float = static()
     outside_gain: Array  # For the directions that no component spans: 1/√eps, or 0.
 
-    def transform(self, x: Any, *, feature_axis: int | None = None) -> Any:
+    def transform(self, x: Any, *, feature_axis: FeatureAxis = None) -> Any:
+        """The white rows.
+
+        Args:
+            x: (..., d), or with its features along the fit's `feature_axis`.
+            feature_axis: Where the features lie in `x`, if not where the fit had them.
+
+        Returns:
+            For "zca", an array of the shape of `x`. For "pca", one laid out as scores are.
+        """
         return apply(self, Whitening._whiten, x, feature_axis, features(self), self._white())
 
-    def inverse_transform(self, z: Any, *, feature_axis: int | None = None) -> Any:
+    def inverse_transform(self, z: Any, *, feature_axis: FeatureAxis = None) -> Any:
+        """The points that have these white rows, in the units of the data.
+
+        Args:
+            z: Laid out as `transform` gives it.
+            feature_axis: Where the features lie in the result, if not where the fit had them.
+        """
         return apply(self, Whitening._colour, z, feature_axis, self._white(), features(self))
 
     def matrices(self) -> tuple[Array, Array]:
-        """W and V: centred and scaled rows times Wᵀ are white, and white rows times V are those."""
+        """W and V: centred and scaled rows times Wᵀ are white, and white rows times V are those.
+
+        Returns:
+            Two arrays of shape (d, d) for "zca", or (k, d) for "pca".
+        """
         if self.rotation is None:
             return self.forward, self.backward
         with self.ops.session():
@@ -43,9 +70,9 @@ class Whitening(Mapping):
         )
 
     def _white(self) -> Side:
-        return (
-            features(self) if self.method == "zca" else Side("components", self.forward.shape[-2])
-        )
+        if self.method == "zca":
+            return features(self)
+        return Side("components", self.forward.shape[-2])
 
     def _whiten(self, x: Array) -> Array:
         if self.rotation is None:
@@ -90,8 +117,7 @@ def whitening_of(model: Any, method: str, eps: float) -> Whitening:
         mean=model.mean,
         mean_remainder=model.mean_remainder,
         scale=model.scale,
-        feature_axis=model.feature_axis,
-        feature_names=model.feature_names,
+        features=model.features,
         forward=forward,
         backward=backward,
         rotation=model.components if method == "zca" and not fuse else None,
