@@ -1,6 +1,6 @@
 """The only part of the core that names an array library."""
 
-from anypca._backend.dispatch import backend_of, is_array, step
+from anypca._backend.dispatch import backend_of, is_array, is_plain_array, step
 from anypca._backend.portable import Array, Backend, DType
 from anypca._backend.trees import Tree, map_arrays, static
 
@@ -11,6 +11,7 @@ __all__ = [
     "Tree",
     "backend_of",
     "is_array",
+    "is_plain_array",
     "map_arrays",
     "static",
     "step",

@@ -1,9 +1,9 @@
 """Finding the backend of an array."""
 
 import functools
-import operator
+import sys
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import array_api_compat as compat
 import numpy as np
@@ -17,9 +17,21 @@ R = TypeVar("R")
 _finders: dict[type, Callable[[Array], Backend]] = {}
 
 
-def is_array(value: object) -> bool:
+def is_plain_array(value: Any) -> bool:
+    """A quick test for the commonest dense arrays. Unlike the others, torch.compile can read it."""
     if type(value) is np.ndarray:
+        return value.dtype.kind != "O"
+    torch = sys.modules.get("torch")
+    if torch is None or type(value) not in (torch.Tensor, torch.nn.Parameter):
+        return False
+    return value.layout == torch.strided
+
+
+def is_array(value: object) -> bool:
+    if is_plain_array(value):
         return True
+    if not hasattr(value, "dtype"):
+        return False
     # The class `numpy.float32`, which serves as a dtype, has an array's methods too.
     return not isinstance(value, type) and compat.is_array_api_obj(value)
 
@@ -34,7 +46,7 @@ def backend_of(x: Array) -> Backend:
 
 def _finder_for(x: Array) -> Callable[[Array], Backend]:
     if hasattr(type(x), "ops"):
-        return operator.attrgetter("ops")
+        return lambda holder: holder.ops
     if isinstance(x, np.ndarray | np.generic):
         return lambda _: NUMPY
     if compat.is_jax_array(x):

@@ -150,6 +150,10 @@ class Backend:
         """Whether the values of `a` cannot be read."""
         return False
 
+    def is_capturing(self) -> bool:
+        """Whether a compiler is reading this Python code, so that reading a value would stop it."""
+        return False
+
     def holds(self, flags: Array) -> bool | None:
         """Whether all flags are set, or None under tracing. This waits for the device."""
         return None if self.is_traced(flags) else bool(self.xp.all(flags))

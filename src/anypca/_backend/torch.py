@@ -20,9 +20,13 @@ _PANEL = 128
 _LARGE_PRODUCT = 2**23  # Multiplications past which a product's kernel matters more than its call.
 
 
-@functools.cache
+_backends: dict[torch.device, "TorchBackend"] = {}  # torch.compile would ignore functools.cache.
+
+
 def torch_backend(device: torch.device) -> "TorchBackend":
-    return TorchBackend(device)
+    if device not in _backends:
+        _backends.setdefault(device, TorchBackend(device))
+    return _backends[device]
 
 
 class TorchBackend(Backend):
@@ -81,6 +85,9 @@ class TorchBackend(Backend):
         *_, innermost = _wrappings(a)
         return innermost.ndim > a.ndim or a.is_meta or isinstance(innermost, FakeTensor)
 
+    def is_capturing(self) -> bool:
+        return torch.compiler.is_dynamo_compiling()
+
     def stop_gradient(self, a: Array) -> Array:
         return a.detach()
 
@@ -107,6 +114,13 @@ class TorchBackend(Backend):
 
         return [functools.partial(cut, i) for i in range(len(split[0] or ()))]
 
+    def map_blocks(
+        self, function: Callable[..., Array], operands: Sequence[Array], rows: int
+    ) -> Array:
+        if self.is_capturing():  # The loop would be unrolled, and compiled anew for each length.
+            return function(*operands)
+        return super().map_blocks(function, operands, rows)
+
     def can_assemble(self, block: Array) -> bool:
         return _is_plain(block)
 
@@ -126,12 +140,12 @@ class TorchBackend(Backend):
         return a.contiguous() if a.stride(-1) == 1 else a.mT.contiguous().mT
 
     def lowers_precision(self) -> bool:
-        library = torch.backends.cuda if self.device.type == "cuda" else torch.backends.mkldnn
-        return self.factorises and library.matmul.fp32_precision in ("tf32", "bf16")
+        return self.factorises and _matmul_precision(self.device.type) in ("tf32", "bf16")
 
     def _suits_onednn(self, a: Array, b: Array) -> bool:
         return (
             self._has_avx512
+            and not self.is_capturing()
             and a.ndim == b.ndim == 2
             and a.numel() * b.shape[1] >= _LARGE_PRODUCT
             and min(*a.shape, b.shape[1]) >= 16
@@ -185,6 +199,15 @@ class TorchBackend(Backend):
 
     def _triangle(self, a: Array) -> Array:
         return self.factorise("qr", a, mode="r")[1]
+
+
+def _matmul_precision(device_type: str) -> str:
+    library = torch.backends.cuda if device_type == "cuda" else torch.backends.mkldnn
+    return library.matmul.fp32_precision
+
+
+# As torch.compiler.assume_constant_result does, without the second that it takes to import.
+vars(_matmul_precision)["_dynamo_marked_constant"] = True
 
 
 def _convolve(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
