@@ -6,7 +6,7 @@ from typing import Any
 import array_api_compat as compat
 import numpy as np
 
-from anypca._backend import Array, backend_of
+from anypca._backend import Array, backend_of, is_plain_array
 from anypca._input.features import Axis, FeatureAxis, Labels
 
 
@@ -77,4 +77,6 @@ def spread_features(rows: Array, axis: Axis, shape: tuple[int, ...] | None) -> A
 
 
 def _namespace(x: Array) -> Any:
-    return np if compat.is_dask_array(x) else backend_of(x).xp  # NumPy hands the work to Dask.
+    if is_plain_array(x) or not compat.is_dask_array(x):
+        return backend_of(x).xp
+    return np  # It hands the work to Dask.

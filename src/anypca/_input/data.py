@@ -7,7 +7,7 @@ from typing import Any
 import array_api_compat as compat
 import numpy as np
 
-from anypca._backend import Array, Backend, DType, backend_of, is_array
+from anypca._backend import Array, Backend, DType, backend_of, is_array, is_plain_array
 from anypca._backend.sparse import as_csr, is_sparse
 from anypca._input import xarrays
 from anypca._input.axes import as_tuple, fitted_axis, gather_features, is_several, read_axis
@@ -123,7 +123,7 @@ class Data:
         return x
 
     def _read(self, x: Any, wanted: Features | None) -> Array:
-        if type(x) is np.ndarray and x.dtype.kind != "O":
+        if is_plain_array(x):
             return x
         if xarrays.is_xarray(x):
             self.xarray, x = x, x.data

@@ -11,7 +11,7 @@ from anypca._backend import Array, Backend, DType, backend_of, step
 from anypca._input import xarrays
 from anypca._input.axes import as_tuple, fitted_axis, is_several, read_axis, spread_features
 from anypca._input.data import Data
-from anypca._input.features import PLAIN, Axis, FeatureAxis, Features, Names
+from anypca._input.features import Axis, FeatureAxis, Features, Names
 from anypca._input.finite import refuse_non_finite
 from anypca._input.frames import column_labels, is_frame, labelled_frame
 from anypca._model.mapping import Mapping
@@ -28,7 +28,7 @@ class Side:
 
     kind: str
     width: int = 1
-    given: Features = PLAIN
+    given: Features | None = None  # Those of the fit, on the side of the features.
     prefix: str = "PC"  # Of the names of components.
 
     @property
@@ -39,13 +39,13 @@ class Side:
     def names(self) -> Names:
         if self.kind == "components":
             return tuple(f"{self.prefix}{i + 1}" for i in range(self.width))
-        if self.kind == "features":
+        if self.given is not None:
             return self.given.names or tuple(f"x{i}" for i in range(self.width))
         return (self.kind,)
 
     def labelled(self) -> Features:
         """These columns, with the labels that a frame or an xarray gives them."""
-        if self.kind == "features":
+        if self.given is not None:
             return self.given
         return Features(labels=(self.names,), titles=(_COMPONENT_DIMENSION,), library="xarray")
 
@@ -140,14 +140,15 @@ def _like_input(rows: Array, data: Data) -> Any:
 
 def _as_points(rows: Array, scores: Data, target: Side, given: FeatureAxis) -> Any:
     """Rows of features, spread over the several axes that they had in the fit."""
-    shape, axis = target.given.shape, target.given.axis
+    fitted = target.labelled()
+    shape, axis = fitted.shape, fitted.axis
     if shape is None or (given is not None and len(as_tuple(given)) != len(shape)):
         raise ValueError(
             f"feature_axis={given!r} does not suit the fitted features, of shape "
             f"{shape or (target.width,)}; leave it out, and reshape the result"
         )
     whole = (*rows.shape[:-1], *shape)
-    if given is None or as_tuple(given) == target.given.dimensions:
+    if given is None or as_tuple(given) == fitted.dimensions:
         given = fitted_axis(axis, len(whole))
     axis = read_axis(given, whole)
     return _with_labels(spread_features(rows, axis, shape), scores, target, axis)
@@ -159,8 +160,8 @@ def _with_labels(result: Array, data: Data, target: Side, axis: Axis) -> Any:
         return xarrays.labelled_like(data.xarray, data.axis, result, new)
     if data.frame is None:
         return result
-    if target.kind == "features" and target.given.is_labelled:
-        return data.frame.like(result, target.given)
+    if target.kind == "features" and target.labelled().is_labelled:
+        return data.frame.like(result, target.labelled())
     return data.frame.like(result, Features(labels=(target.names,)))
 
 
@@ -185,7 +186,7 @@ def _apply_eagerly(
     else:
         rows = x if x.ndim == 2 else as_rows(x)
     result, is_finite = _evaluate(model, function, rows, tuple(x.shape[:-1]), dtype)
-    if check and ops.holds(is_finite) is False:
+    if check and not ops.is_capturing() and ops.holds(is_finite) is False:
         refuse_non_finite(rows, None, names)
     return result
 

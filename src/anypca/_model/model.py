@@ -27,6 +27,9 @@ class Model(Spectrum):
     leading axes. A frame or an xarray is matched to the features by its labels, and gives a
     labelled result.
 
+    The methods compile under `torch.compile(fullgraph=True)` once the model holds tensors (see
+    `to`). There, as under any tracing, NaN in the input is passed on instead of refused.
+
     A fit with `stacked=True` gives a stack of models. Every array then has the stack's axes in
     front, and so must the input of a method. `models[i]` is one of them.
 
@@ -132,7 +135,7 @@ class Model(Spectrum):
             ValueError: If some direction has no variance. Under tracing the result is NaN instead.
         """
         with self.ops.session():
-            if self.ops.holds(~self._is_singular()) is False:
+            if not self.ops.is_capturing() and self.ops.holds(~self._is_singular()) is False:
                 raise ValueError(
                     "the model's covariance is singular, so it has no density: some direction has "
                     "no variance. Keep fewer components than the rank of the data"
@@ -152,7 +155,8 @@ class Model(Spectrum):
         """Turn the components within their subspace, so that each loads on few features.
 
         The result is that of R's `varimax` or `promax` on `loadings`, up to order and sign, with
-        Kaiser's normalisation. No gradient passes through it.
+        Kaiser's normalisation. It is iterated until it has converged, so it matches R's with a
+        small `eps`: R's default stops sooner. No gradient passes through it.
 
         Args:
             method: "varimax" keeps the scores uncorrelated. "promax" lets them correlate.
@@ -249,7 +253,9 @@ class Model(Spectrum):
         ops, discarded = self.ops, self.n_features - self.n_components
         is_singular = ops.xp.any(self._is_null(), axis=-1)
         noise = self._noise_norm()[..., None]
-        if not discarded or ops.holds(noise > self._highest_floor()):
+        if not discarded:
+            return is_singular
+        if not ops.is_capturing() and ops.holds(noise > self._highest_floor()):
             return is_singular
         size = length(_axis_distances(self.components) * self.column_sizes) / math.sqrt(discarded)
         return is_singular | (noise <= self._floor_of(size))[..., 0]
