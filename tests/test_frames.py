@@ -1,8 +1,11 @@
-"""pandas and polars."""
+"""pandas, polars and Arrow."""
+
+import tracemalloc
 
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 from oracle import everyday
 
@@ -91,3 +94,87 @@ def test_loadings_and_summary_are_labelled(frame):
     assert str(model.summary()).splitlines()[1].split()[4] == strongest + ","
     assert "&lt;b&gt;weight" in model.summary()._repr_html_()
     assert "<b>" not in model.summary()._repr_html_()
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        pd.RangeIndex(4),
+        pd.Index([0.5, 0.1, 2.0, 1e-9], name="wavelength"),
+        pd.Index(["a", 1, 2.5, ("b", 2)]),
+        pd.date_range("2020", periods=4),
+        pd.MultiIndex.from_product([["x", "y"], [1, 2]], names=["site", "depth"]),
+    ],
+    ids=["integer", "float", "mixed", "date", "levels"],
+)
+def test_labels_come_back_as_they_were(labels, tmp_path):
+    frame = pd.DataFrame(X, columns=labels)
+    fitted = anypca.fit(frame)
+    anypca.save(fitted, tmp_path / "model")
+    for model in (fitted, anypca.load(tmp_path / "model"), anypca.fit_stream([frame])):
+        assert model.feature_names == tuple(map(str, labels))
+        for mapping in (model, model.whitening("pca"), model.whitening("zca"), model.rotate()):
+            points = mapping.inverse_transform(mapping.transform(frame.iloc[:, ::-1]))
+            pd.testing.assert_frame_equal(points, frame)
+        assert model.loadings.index.equals(labels)
+        assert model.remove(frame).columns.equals(labels)
+
+
+@pytest.mark.parametrize("make", [pa.table, pa.record_batch])
+def test_arrow(make):
+    table = make(dict(zip(NAMES, X.T, strict=True)))
+    model = anypca.fit_stream((table[i : i + 64] for i in range(0, 200, 64)), 2)
+    scores = model.transform(table.select(NAMES[::-1]))
+    assert (type(scores), scores.column_names) == (pa.Table, ["PC1", "PC2"])
+    np.testing.assert_allclose(scores.to_pandas(), SCORES, atol=1e-9)
+    points = model.inverse_transform(scores.select(["PC2", "PC1"]))
+    assert points.column_names == model.loadings["feature"].to_pylist() == NAMES
+    np.testing.assert_allclose(points.to_pandas(), model.inverse_transform(SCORES))
+    assert len(model.hotelling_t2(table)) == 200
+    mixed = make({"time": [2**60 + 1, 0, 0], "flag": [True, False, False], "size": [1.5, 0, 0]})
+    np.testing.assert_allclose(anypca.fit(mixed).mean, [2**60 / 3, 1 / 3, 0.5])
+    with pytest.raises(ValueError, match=r"missing value.*\('b'\)"):
+        anypca.fit(make({"a": [1, 2, 3], "b": [True, None, False]}))
+
+
+@pytest.mark.parametrize(
+    "kinds",
+    [
+        [pd.SparseDtype(float, 0)] * 4,
+        [
+            pd.SparseDtype(float, 0),
+            "Sparse[int64, 0]",
+            "Sparse[bool]",
+            pd.SparseDtype("float32", 0),
+        ],
+        ["float64", "Int64", "Sparse[bool]", "Sparse[float64]"],
+        [pd.SparseDtype(float, 1)] * 4,
+    ],
+)
+def test_sparse_columns(kinds):
+    x = np.random.default_rng(0).random((50, 4)) < [0.5, 0.3, 0.2, 0.1]
+    frame = pd.DataFrame(x.astype(float)).astype(dict(enumerate(kinds)))
+    expected = anypca.fit_transform(x.astype(float), 2)[1]
+    np.testing.assert_allclose(anypca.fit_transform(frame, 2)[1], expected, atol=1e-9)
+    assert list(frame.dtypes) == list(map(pd.api.types.pandas_dtype, kinds))
+
+
+def test_sparse_columns_stay_sparse():
+    frame = pd.get_dummies(np.minimum(np.arange(100_000) ** 0.5 // 1, 299), sparse=True)
+    tracemalloc.start()
+    model = anypca.fit(frame, 2)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < frame.size / 2
+    assert model.mean[-1] == pytest.approx(1 - 299**2 / 100_000)
+
+
+def test_errors_name_all_the_bad_columns(make):
+    names = [f"c{i}" for i in range(8)]
+    listed = ", ".join(map(repr, names))
+    with pytest.raises(TypeError, match=listed):
+        anypca.fit(make({"a": [1, 2], **{name: ["x", "y"] for name in names}}))
+    with pytest.raises(ValueError, match=f"columns {listed}$"):
+        anypca.fit(make({"a": [1, 2], **{name: [1, None] for name in names}}))
+    with pytest.raises(ValueError, match=f"missing column {listed};"):
+        anypca.fit(make({name: [1, 2] for name in names})).transform(make({"a": [1, 2]}))

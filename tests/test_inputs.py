@@ -147,3 +147,48 @@ def test_a_job_past_the_limit_is_refused_at_once(solver):
     huge = np.broadcast_to(np.float32(1), (10**6, 10**6))
     with pytest.raises(MemoryError, match=r"1,000,000 × 1,000,000.*randomized"):
         anypca.fit(huge, solver=solver)
+
+
+def test_a_list_of_rows_stays_in_its_library(lib):
+    rows = [lib(row) for row in X[:20]]
+    model, scores = anypca.fit_transform(rows, 4)
+    assert_contract(lib, model, X[:20])
+    lib.assert_close(scores, anypca.fit_transform(X[:20], 4)[1])
+    with pytest.raises(ValueError, match="equal length"):
+        anypca.fit([*rows, lib(X[0, :5])])
+    if lib.name != "numpy":
+        with pytest.raises(TypeError, match="one library"):
+            anypca.fit([*rows, X[0]])
+
+
+def test_batches_are_pointed_to_fit_stream():
+    from torch.utils.data import DataLoader
+
+    batches = iter([X, X])
+    for x in (DataLoader(X, 50), batches, [X, X], [X, X[:9]], [(X, X[:, 0])] * 2):
+        with pytest.raises((TypeError, ValueError), match="fit_stream"):
+            anypca.fit(x)
+    assert len(list(batches)) == 2
+
+
+def test_an_unknown_object_is_refused_unread():
+    class Table:
+        shape = X.shape
+
+        def __len__(self):
+            return 200
+
+        def __getitem__(self, index):
+            raise AssertionError("it was read")
+
+    with pytest.raises(TypeError, match="of type Table"):
+        anypca.fit(Table())
+    with pytest.raises(TypeError, match=r"of type dict.*one of its arrays"):
+        anypca.fit({"x": X})
+
+
+def test_an_anndata_is_pointed_to_its_matrix():
+    import anndata
+
+    with pytest.raises(TypeError, match=r"AnnData.*\.X"):
+        anypca.fit(anndata.AnnData(X))

@@ -6,6 +6,7 @@ import pickle
 import backends
 import numpy as np
 import pytest
+from array_api_compat import array_namespace
 from oracle import centred, everyday, planted, reference
 from scipy import stats
 
@@ -135,3 +136,139 @@ def test_model_prints_a_short_summary():
         "PC1          9.0000  64.29%      64.29%",
         "PC2          4.0000  28.57%      92.86%",
     ]
+
+
+def test_remove(lib, model):
+    lib.assert_close(model.remove(lib(X)), X - SCORES[:, :4] @ COMPONENTS[:4])
+    scale, (_, components) = X.std(0, ddof=1), reference(X, 4, standardize=True)
+    expected = X - centred(X) / scale @ components.T @ components * scale
+    lib.assert_close(anypca.fit(lib(X), 4, standardize=True).remove(lib(X)), expected)
+
+
+@pytest.mark.only("torch", "jax")
+@pytest.mark.single
+def test_remove_rounds_once(lib):
+    xp = array_namespace(lib(X))
+    half = xp.astype(lib(planted(200, 12, [300, *[1] * 11])), xp.bfloat16)
+    x = lib.read(xp.astype(half, xp.float32))
+    _, top = reference(x, 1)
+    removed = anypca.fit(half, 1).remove(half)
+    assert removed.dtype == half.dtype
+    actual = lib.read(xp.astype(removed, xp.float32))
+    np.testing.assert_allclose(actual, x - centred(x) @ top.T @ top, rtol=2**-8, atol=2e-4)
+
+
+@pytest.mark.only("torch")
+def test_a_detached_model_is_a_constant(lib):
+    x = lib(X).requires_grad_()
+    model = anypca.fit(x, 4)
+    detached = model.detach()
+    assert model.components.requires_grad
+    assert not detached.whitening().transform(lib(X)).requires_grad
+    detached.transform(x).sum().backward()
+    lib.assert_close(x.grad, np.tile(COMPONENTS[:4].sum(0), (200, 1)))
+
+
+def test_the_models_of_a_stack(lib):
+    stack, counts = X.reshape(2, 2, 50, 12), np.arange(200).reshape(2, 2, 50) % 3
+    models = anypca.fit(lib(stack), 4, stacked=True, weights=lib(counts))
+    x = np.repeat(stack[1, 0], counts[1, 0], axis=0)
+    variances, components = reference(x, 4)
+    assert [len(models), len(models[1:]), len(list(models[0]))] == [2, 1, 2]
+    for model in (models[1, 0], models[-1][0], models[:, 0][1]):
+        lib.assert_close(model.explained_variance, variances)
+        lib.assert_close(model.transform(lib(x)), centred(x) @ components.T)
+        assert f"{len(x)} samples" in repr(model)
+    with pytest.raises(IndexError):
+        models[2]
+
+
+def test_a_single_model_is_true_and_has_no_items():
+    model = anypca.fit(X, 4)
+    assert model
+    for call in (len, list, lambda model: model[0]):
+        with pytest.raises(TypeError, match=r"single problem.*stacked=True"):
+            call(model)
+
+
+def test_to_takes_no_device_or_dtype():
+    import torch
+
+    for held in (anypca.fit(X, 4), anypca.moments(X)):
+        for like in ("cpu", 0, torch.device("cpu"), torch.float32, np.float32, np.dtype("f4")):
+            with pytest.raises(TypeError, match=r"torch\.empty\(0, device='cpu'\)"):
+                held.to(like)
+
+
+def with_column_sizes(lib, x, k=None):
+    """The exact fit of float32 data, with the sizes that the contract defines."""
+    x = x.astype(np.float32).astype(float)
+    exact = anypca.fit(x, k, solver="svd")
+    sizes = np.linalg.norm(x, axis=0) / exact.singular_values[0]
+    single = anypca.fit(x.astype(np.float32), k)
+    facts = {"floor": single.floor, "epsilon": single.epsilon, "column_sizes": sizes}
+    return dataclasses.replace(exact, **facts).to(lib(x)), lib(x)
+
+
+MIXED = np.random.default_rng(0).normal(size=(200, 4)) * [2e7, 10, 1, 0.05]
+
+
+@pytest.mark.single
+@pytest.mark.parametrize("k", [1, 3, 4])
+def test_a_small_column_beside_a_large_one_is_not_null(lib, k):
+    model, x = with_column_sizes(lib, MIXED, k)
+    assert lib.read(model.hotelling_t2(x)).sum() == pytest.approx(k * 199, rel=1e-3)
+    white = lib.read(model.whitening("pca").transform(x))
+    np.testing.assert_allclose(white.var(0, ddof=1), 1, rtol=1e-3)
+    if k == 4:
+        model = model.truncate(3)
+    assert np.isfinite(lib.read(model.log_likelihood(x))).all()
+
+
+@pytest.mark.single
+def test_the_rounding_of_large_columns_is_null_among_smaller_real_directions(lib):
+    x = MIXED.copy()
+    x[:, 1] = x[:, 0] / 3
+    x[:, 2] *= 30
+    # Were the last column correlated with that rounding, its direction would share in it.
+    others = np.linalg.qr(centred(x[:, :3].astype(np.float32)))[0]
+    x[:, 3] -= others @ (others.T @ x[:, 3])
+    model, x = with_column_sizes(lib, x)
+    white = lib.read(model.whitening("pca").transform(x))
+    np.testing.assert_allclose(white.var(0, ddof=1), [1, 1, 0, 1], atol=1e-2)
+    for singular in (model, model.truncate(2)):
+        with pytest.raises(ValueError, match="singular"):
+            singular.log_likelihood(x)
+
+
+def test_a_fraction_counts_no_null_component(lib):
+    model = anypca.fit(lib(planted(200, 12, [3, 2, 1])), 4)
+    assert model.components_for(1) == 3
+    # Shares that rounding has left short of the whole.
+    short = dataclasses.replace(model, total_norm=model.total_norm * 1.0001)
+    assert short.components_for(0.9999999) == 3
+
+
+@pytest.mark.only("torch")
+@pytest.mark.single
+def test_methods_compile_as_one_graph(lib):
+    import torch
+
+    images = lib(X.reshape(200, 3, 4))
+    model = anypca.fit(images, 4, feature_axis=(1, 2))
+    whitening = model.whitening("zca", 0.1)
+
+    def results(x):
+        return (
+            model.inverse_transform(model.transform(x)),
+            model.remove(x),
+            model.hotelling_t2(x),
+            model.reconstruction_error(x),
+            model.log_likelihood(x),
+            whitening.transform(x),
+            whitening.inverse_transform(x),
+        )
+
+    compiled = torch.compile(results, fullgraph=True, backend="aot_eager")
+    for actual, expected in zip(compiled(images), results(images), strict=True):
+        lib.assert_close(actual, lib.read(expected))

@@ -42,6 +42,8 @@ def read_axis(axis: FeatureAxis, shape: tuple[int, ...], dimensions: Labels = ()
             )
     if not positions or len({position % ndim for position in positions}) < len(positions):
         raise ValueError(f"feature_axis={axis!r} must name one axis or more, each of them once")
+    if min(positions) < 0 <= max(positions):  # Their order must not depend on the number of axes.
+        positions = [position % ndim for position in positions]
     return tuple(positions) if is_several(axis) else positions[0]
 
 
@@ -51,8 +53,7 @@ def fitted_axis(axis: Axis, ndim: int) -> Axis:
         return axis if ndim > 1 else None
     if ndim > len(axis):
         return axis
-    in_order = sorted([a for a in axis if a >= 0]) + sorted([a for a in axis if a < 0])
-    return tuple(in_order.index(a) for a in axis)
+    return tuple(sorted(axis).index(position) for position in axis)
 
 
 def gather_features(x: Array, axis: Axis) -> Array:

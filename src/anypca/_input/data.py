@@ -81,9 +81,7 @@ class Data:
             shape = tuple(self.array.shape[position] for position in axis)
         if self.xarray is None:
             return Features(axis, shape, labels=(None,) * len(as_tuple(axis)))
-        titles = xarrays.dimensions_at(self.xarray, axis)
-        labels = tuple(xarrays.coordinates(self.xarray, title) for title in titles)
-        return Features(axis, shape, labels, titles, "xarray")
+        return xarrays.features_of(self.xarray, axis, shape)
 
     def features_last(self, feature_axis: FeatureAxis) -> Array:
         axis = self._positions(feature_axis)

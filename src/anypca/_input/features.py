@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import itertools
 from collections.abc import Hashable, Iterable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 Names: TypeAlias = tuple[str, ...]
 Labels: TypeAlias = tuple[Hashable, ...]
@@ -24,24 +24,21 @@ class Features:
         axis: The axis of features, several that together are the features, or None for the last.
         shape: The sizes of those axes, if there are several.
         labels: For each of the axes, its column labels or coordinates, or None if it has none.
-        titles: The names of an xarray's dimensions, or of the levels of pandas' columns.
+        levels: For each of the axes, the names of the levels of its pandas index.
+        dimensions: The names of the axes in an xarray.
         library: The library of the frame or labelled array.
     """
 
     axis: Axis = None
     shape: tuple[int, ...] | None = None
     labels: tuple[Labels | None, ...] = (None,)
-    titles: Labels = ()
+    levels: tuple[Labels, ...] = ()
+    dimensions: Labels = ()
     library: str | None = None
 
     @property
     def is_labelled(self) -> bool:
         return all(labels is not None for labels in self.labels)
-
-    @property
-    def dimensions(self) -> Labels:
-        """The names by which to find the features in an xarray."""
-        return self.titles if self.library == "xarray" else ()
 
     @property
     def flat_labels(self) -> Labels | None:
@@ -57,6 +54,18 @@ class Features:
         """The labels as text, by which features are matched."""
         labels = self.flat_labels
         return None if labels is None else as_text(labels)
+
+    def index(self, position: int | None = None) -> Any:
+        """The labels of one of the axes, or of all the features, as a pandas index."""
+        import pandas
+
+        if position is None and len(self.labels) > 1:
+            return pandas.MultiIndex.from_product(self.labels, names=self.dimensions)
+        labels = list(self.labels[position or 0] or ())
+        levels = self.levels[position or 0] if self.levels else (None,)
+        if len(levels) > 1:
+            return pandas.MultiIndex.from_tuples(labels, names=levels)
+        return pandas.Index(labels, name=levels[0], tupleize_cols=False)
 
     def has_any(self, labels: Iterable[Hashable]) -> bool:
         return not set(self.names or ()).isdisjoint(map(str, labels))

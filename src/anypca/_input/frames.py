@@ -46,8 +46,8 @@ class Frame:
         self.library: str = frame.implementation.value
 
     def features(self) -> Features:
-        titles = () if self.index is None else tuple(self._frame.to_native().columns.names)
-        return Features(labels=(tuple(self._frame.columns),), titles=titles, library=self.library)
+        levels = () if self.index is None else (tuple(self._frame.to_native().columns.names),)
+        return Features(labels=(tuple(self._frame.columns),), levels=levels, library=self.library)
 
     def values(self) -> Any:
         """The numbers, with NaN for missing values. They are sparse if every column is."""
@@ -82,7 +82,7 @@ class Frame:
         if self.index is not None:
             result.index = self.index
             if values.ndim > 1:
-                result.columns = _as_index(columns, nw.get_native_namespace(self._frame))
+                result.columns = columns.index()
         return result
 
     def _cast(self, frame: Any) -> np.ndarray:
@@ -124,7 +124,7 @@ def labelled_frame(values: np.ndarray, rows: Features, columns: Features) -> Any
     frame = nw.from_dict({"feature": list(rows.names or ()), **named}, backend=rows.library)
     if nw.maybe_get_index(frame) is None:
         return frame.to_native()
-    index = _as_index(rows, nw.get_native_namespace(frame))
+    index = rows.index()
     if list(index.names) == [None]:
         index = index.rename("feature")
     return frame.drop("feature").to_native().set_index(index)
@@ -132,11 +132,3 @@ def labelled_frame(values: np.ndarray, rows: Features, columns: Features) -> Any
 
 def _is_plain(dtype: object) -> bool:
     return isinstance(dtype, np.dtype) and dtype.kind in "biuf"
-
-
-def _as_index(features: Features, pandas: Any) -> Any:
-    labels = list(features.flat_labels or ())
-    if len(features.titles) > 1:
-        return pandas.MultiIndex.from_tuples(labels, names=features.titles)
-    name = features.titles[0] if features.titles else None
-    return pandas.Index(labels, name=name, tupleize_cols=False)

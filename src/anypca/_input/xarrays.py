@@ -20,6 +20,13 @@ def coordinates(x: Any, dimension: Any) -> Labels | None:
     return tuple(x.indexes[dimension].tolist()) if dimension in x.indexes else None
 
 
+def features_of(x: Any, axis: Axis, shape: tuple[int, ...] | None) -> Features:
+    dimensions = dimensions_at(x, axis)
+    labels = tuple(coordinates(x, dimension) for dimension in dimensions)
+    levels = tuple(tuple(x.get_index(dimension).names) for dimension in dimensions)
+    return Features(axis, shape, labels, levels, dimensions, "xarray")
+
+
 def matched(x: Any, axis: Axis, wanted: Features) -> Any:
     """`x` with the wanted coordinates, in their order, along each axis where both have some."""
     dimensions = dimensions_at(x, axis)
@@ -58,10 +65,10 @@ def labelled_like(x: Any, old_axis: Axis, values: Array, new: Features) -> Any:
     if values.ndim == len(dimensions):
         return type(x)(values, kept, dimensions, *(new.names or ()))
     positions = [position % values.ndim for position in as_tuple(new.axis)]
-    titles, labels = _axes_of(new, len(positions))
-    for position, title in sorted(zip(positions, titles, strict=True)):
-        dimensions.insert(position, title)
-    return type(x)(values, kept, dimensions).assign_coords(labels)
+    names = _dimension_names(new, len(positions))
+    for position, name in sorted(zip(positions, names, strict=True)):
+        dimensions.insert(position, name)
+    return _with_coordinates(type(x)(values, kept, dimensions), names, new)
 
 
 def labelled_matrix(values: Array, rows: Features, columns: Features) -> Any:
@@ -69,23 +76,28 @@ def labelled_matrix(values: Array, rows: Features, columns: Features) -> Any:
     import xarray
 
     shape = rows.shape or values.shape[:1]
-    titles, labels = _axes_of(rows, len(shape))
-    last_title, last_labels = _axes_of(columns, 1)
-    matrix = xarray.DataArray(values.reshape(*shape, -1), dims=titles + last_title)
-    return matrix.assign_coords(labels | last_labels)
+    matrix = xarray.DataArray(values.reshape(*shape, -1), dims=rows.dimensions + columns.dimensions)
+    matrix = _with_coordinates(matrix, rows.dimensions, rows)
+    return _with_coordinates(matrix, columns.dimensions, columns)
 
 
-def _axes_of(features: Features, count: int) -> tuple[Labels, dict[Any, Any]]:
-    """The names of `count` dimensions that hold these features, and their coordinates."""
-    import pandas
+def _dimension_names(features: Features, count: int) -> Labels:
+    if len(features.dimensions) == count:
+        return features.dimensions
+    return ("feature",) if count == 1 else tuple(f"feature_{i}" for i in range(count))
 
-    titles, labels = features.dimensions, features.labels
-    if count == 1:
-        labels = (features.flat_labels,)
-    if len(titles) != count:
-        titles = ("feature",) if count == 1 else tuple(f"feature_{i}" for i in range(count))
-    return titles, {
-        title: (title, pandas.Index(axis_labels, tupleize_cols=False))
-        for title, axis_labels in zip(titles, labels, strict=False)
-        if axis_labels is not None
-    }
+
+def _with_coordinates(x: Any, dimensions: Labels, features: Features) -> Any:
+    import xarray
+
+    if len(dimensions) == len(features.labels):
+        labelled = [i for i, labels in enumerate(features.labels) if labels is not None]
+        indexes = {dimensions[i]: features.index(i) for i in labelled}
+    else:  # Several axes are flattened into one.
+        indexes = {dimensions[0]: features.index()} if features.is_labelled else {}
+    for dimension, index in indexes.items():
+        if index.nlevels > 1:
+            x = x.assign_coords(xarray.Coordinates.from_pandas_multiindex(index, dimension))
+        else:
+            x = x.assign_coords({dimension: (dimension, index)})
+    return x

@@ -47,7 +47,7 @@ class Side:
         """These columns, with the labels that a frame or an xarray gives them."""
         if self.given is not None:
             return self.given
-        return Features(labels=(self.names,), titles=(_COMPONENT_DIMENSION,), library="xarray")
+        return Features(labels=(self.names,), dimensions=(_COMPONENT_DIMENSION,))
 
 
 def features(model: Mapping) -> Side:

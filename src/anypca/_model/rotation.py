@@ -1,5 +1,6 @@
 """Varimax and promax rotations of a model's components."""
 
+import math
 import warnings
 from typing import Any
 
@@ -13,9 +14,12 @@ from anypca._model.mapping import Mapping
 
 _PROMAX_POWER = 4
 _MOST_STEPS = 5000
-# The iteration ends at a step of epsilon to this power, which is safely above its rounding.
+# Steps below epsilon to this power that no longer shrink are rounding.
 _SETTLED_POWER = 0.75
+# Undamped, the steps swing for ever about a structure that is perfectly simple.
 _DAMPING = 0.25
+# Symmetric data can put the start exactly on a minimum, which no step would leave.
+_NUDGE = 1e-3
 
 
 class Rotation(Mapping):
@@ -140,21 +144,23 @@ def _varimax(rows: Array) -> Array:
     The criterion is from Kaiser, "The varimax criterion for analytic rotation in factor analysis"
     (1958). The search starts from no rotation, as R's does, so as to find the same maximum.
     """
-    ops = backend_of(rows)
-    settled = ops.epsilon(rows.dtype) ** _SETTLED_POWER
-    turn = ops.eye(rows.shape[-1], rows.dtype)
+    ops, k = backend_of(rows), rows.shape[-1]
+    settled = ops.epsilon(rows.dtype) ** _SETTLED_POWER * math.sqrt(k)
+    turn = ops.eye(k, rows.dtype) + _NUDGE * ops.random((k, k), [0], rows.dtype)
+    previous = math.inf
     for _ in range(_MOST_STEPS):
-        turn, is_settled = _varimax_step(rows, turn, settled)
-        if ops.holds(is_settled):
+        turn, distance = _varimax_step(rows, turn)
+        if previous <= float(distance) <= settled:
             return turn
-    warnings.warn(
-        "varimax did not converge: other rotations are nearly as simple", AccuracyWarning, 4
-    )
+        previous = float(distance)
+    if previous > settled:
+        message = "varimax did not converge: other rotations are nearly as simple"
+        warnings.warn(message, AccuracyWarning, stacklevel=4)
     return turn
 
 
 @step
-def _varimax_step(rows: Array, turn: Array, settled: float) -> tuple[Array, Array]:
+def _varimax_step(rows: Array, turn: Array) -> tuple[Array, Array]:
     """Move to the orthogonal matrix nearest to the criterion's gradient."""
     ops, k = backend_of(rows), rows.shape[-1]
     xp = ops.xp
@@ -162,10 +168,9 @@ def _varimax_step(rows: Array, turn: Array, settled: float) -> tuple[Array, Arra
     sums = ops.column_sums(rotated**2)
     count = xp.sum(sums, axis=-1, keepdims=True)  # Of the rows that are not 0.
     gradient = ops.inner(rows, rotated**3 - rotated * sums / count) / count
-    # Undamped, the steps swing for ever about a structure that is perfectly simple.
     left, _, right = ops.factorise("svd", gradient + _DAMPING / k * turn, full_matrices=False)
     moved = ops.matmul(left, right)
-    return moved, xp.max(abs(moved - turn)) <= settled * k**0.5
+    return moved, xp.max(abs(moved - turn))
 
 
 @step
