@@ -13,8 +13,10 @@ from anypca._model.apply import Side, apply, features, labelled_loadings
 from anypca._model.mapping import Mapping
 
 _PROMAX_POWER = 4
-_MOST_STEPS = 5000
-# Steps below epsilon to this power that no longer shrink are rounding.
+# Progress is measured over a round of steps, since a single one may move less than its rounding.
+_STEPS_IN_ROUND = 16
+_MOST_ROUNDS = 1000
+# A round that moves less than epsilon to this power, and no less than the last, is rounding.
 _SETTLED_POWER = 0.75
 # Undamped, the steps swing for ever about a structure that is perfectly simple.
 _DAMPING = 0.25
@@ -148,11 +150,14 @@ def _varimax(rows: Array) -> Array:
     settled = ops.epsilon(rows.dtype) ** _SETTLED_POWER * math.sqrt(k)
     turn = ops.eye(k, rows.dtype) + _NUDGE * ops.random((k, k), [0], rows.dtype)
     previous = math.inf
-    for _ in range(_MOST_STEPS):
-        turn, distance = _varimax_step(rows, turn)
-        if previous <= float(distance) <= settled:
+    for _ in range(_MOST_ROUNDS):
+        start = turn
+        for _ in range(_STEPS_IN_ROUND):
+            turn = _varimax_step(rows, turn)
+        distance = float(ops.xp.max(abs(turn - start)))
+        if previous <= distance <= settled:
             return turn
-        previous = float(distance)
+        previous = distance
     if previous > settled:
         message = "varimax did not converge: other rotations are nearly as simple"
         warnings.warn(message, AccuracyWarning, stacklevel=4)
@@ -160,7 +165,7 @@ def _varimax(rows: Array) -> Array:
 
 
 @step
-def _varimax_step(rows: Array, turn: Array) -> tuple[Array, Array]:
+def _varimax_step(rows: Array, turn: Array) -> Array:
     """Move to the orthogonal matrix nearest to the criterion's gradient."""
     ops, k = backend_of(rows), rows.shape[-1]
     xp = ops.xp
@@ -169,8 +174,7 @@ def _varimax_step(rows: Array, turn: Array) -> tuple[Array, Array]:
     count = xp.sum(sums, axis=-1, keepdims=True)  # Of the rows that are not 0.
     gradient = ops.inner(rows, rotated**3 - rotated * sums / count) / count
     left, _, right = ops.factorise("svd", gradient + _DAMPING / k * turn, full_matrices=False)
-    moved = ops.matmul(left, right)
-    return moved, xp.max(abs(moved - turn))
+    return ops.matmul(left, right)
 
 
 @step
