@@ -122,7 +122,7 @@ class PCA(Layer):
         """
         if not isinstance(model, anypca.Model) or model.mean.ndim > 1:
             raise TypeError(f"a layer needs the Model of a single problem, not {model!r}")
-        axis = model.feature_axis if feature_axis is None else feature_axis
+        axis: Any = model.feature_axis if feature_axis is None else feature_axis
         if axis is None:
             axis = -1
         layer = cls(model.n_features, model.n_components, whiten=whiten, eps=eps, feature_axis=axis)
