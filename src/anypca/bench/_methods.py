@@ -9,6 +9,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from array_api_compat import array_namespace
+
 import anypca
 from anypca._backend import backend_of
 from anypca._extras import require
@@ -56,6 +58,40 @@ def peers(library: str, workload: Workload, on_gpu: bool = False) -> dict[str, M
     if on_gpu and not stack:
         found["sklearn array API"] = functools.partial(_array_api, k=k)
     return found
+
+
+def dearer_peers(library: str, workload: Workload) -> dict[str, Method]:
+    """Peers to try, cheapest first, where none of the usual ones is accurate."""
+    k = workload.k
+    if workload.kernel or workload.filled < 1:
+        return {}
+    if library == "numpy":
+        product = functools.partial(_pca, "sklearn", k=k, svd_solver="covariance_eigh")
+        svd = functools.partial(_pca, "sklearn", k=k, svd_solver="full")
+    else:
+        product = functools.partial(_covariance, k=k, wide=False)
+        svd = functools.partial(_svd, k=k)
+    found = {"float64 cov + eigh": product, "float64 svd": svd}
+    if workload.shape[-1] > workload.shape[-2]:
+        del found["float64 cov + eigh"]
+    return {name: _in_float64(peer, library) for name, peer in found.items()}
+
+
+def _in_float64(peer: Method, library: str) -> Method:
+    def widened(x: Any) -> Any:
+        xp = array_namespace(x)
+        return peer(xp.astype(x, xp.float64))
+
+    if library != "jax":
+        return widened
+    jax = importlib.import_module("jax")
+    compiled = jax.jit(widened)
+
+    def with_x64(x: Any) -> Any:
+        with jax.enable_x64(True):
+            return compiled(x)
+
+    return with_x64
 
 
 def _scikit_learn_peers(

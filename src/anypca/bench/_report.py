@@ -9,8 +9,6 @@ from typing import Any
 
 from anypca._extras import require
 
-ACCURATE = 1e-4  # A peer counts only if it gets every variance right to this.
-
 
 @dataclasses.dataclass(frozen=True)
 class Row:
@@ -28,6 +26,8 @@ class Row:
     floor: float | None = None
     note: str = ""  # Why there is no time.
 
+    is_accurate: bool = False  # A peer counts only if it is.
+
     @property
     def job(self) -> tuple[Any, ...]:
         return self.workload, self.shape, self.k, self.dtype
@@ -43,7 +43,7 @@ class Report:
         timed = [r for r in self.rows if r.seconds and r.job == row.job]
         if not any(r.is_peer for r in self.rows):
             return next(iter(timed), None)
-        peers = (r for r in timed if r.is_peer and r.backend == row.backend and r.error <= ACCURATE)  # type: ignore[operator]
+        peers = (r for r in timed if r.is_peer and r.backend == row.backend and r.is_accurate)
         return min(peers, key=lambda r: r.seconds or 0, default=None)
 
     def speed_up(self, row: Row) -> float | None:

@@ -25,7 +25,7 @@ from anypca._input.request import SOLVERS, check_choice
 from anypca.bench import _methods
 from anypca.bench._devices import CPU, GPU, NAMES, Device, open_device
 from anypca.bench._report import Report, Row
-from anypca.bench._workloads import QUICK, Workload, worst_error
+from anypca.bench._workloads import QUICK, Workload, is_accurate, worst_error
 
 DTYPES = ("float32", "float64", "bfloat16", "float16")
 _TURNS = 4
@@ -108,13 +108,26 @@ class _Race:
                 with _noting(failures, row):
                     call = functools.partial(method, x)
                     calls[self._warm_up(row, call, device)] = call
+            if self.peers:
+                # A product in float64 is often quicker than an accurate SVD in float32.
+                for name, method in _methods.dearer_peers(device.library, workload).items():
+                    if not any(r.is_peer and r.is_accurate and r.method != "svd" for r in calls):
+                        row = dataclasses.replace(blank, method=name, is_peer=True)
+                        with _noting(failures, row):
+                            call = functools.partial(method, x)
+                            calls[self._warm_up(row, call, device)] = call
             return self._take_turns(calls, device) + failures
 
     def _warm_up(self, row: Row, call: Callable[[], Any], device: Device) -> Row:
         self._check_clock()
         first, variances = _timed(call, device)
-        error = worst_error(backend_of(variances).to_numpy(variances), self.exact)  # type: ignore[arg-type]
-        return dataclasses.replace(row, first_seconds=first, error=error)
+        found, exact = backend_of(variances).to_numpy(variances), np.asarray(self.exact)
+        return dataclasses.replace(
+            row,
+            first_seconds=first,
+            error=worst_error(found, exact),
+            is_accurate=is_accurate(found, exact, min(row.shape[-2:]), row.dtype),
+        )
 
     def _take_turns(self, calls: dict[Row, Callable[[], Any]], device: Device) -> list[Row]:
         """The methods alternate, so that a machine whose speed drifts favours none."""

@@ -12,6 +12,9 @@ from anypca._extras import require
 
 _BLOCK = 2**22
 
+# The contract's float32 tolerance, and its floor: so many roundings, and more above this rank.
+_TOLERANCE, _FLOOR_ROUNDINGS, _FLOOR_RANK = 1e-4, 32, 1000
+
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
@@ -103,6 +106,15 @@ def _iterated_variances(workload: Workload, x: Any) -> np.ndarray:
 
 def kernel_gamma(x: np.ndarray) -> float:
     return 1 / float(x.var(axis=0, ddof=1, dtype=np.float64).sum())
+
+
+def is_accurate(variances: np.ndarray, exact: np.ndarray, rank: int, dtype: str) -> bool:
+    """Whether the singular values meet the contract, with the floor of columns of like size."""
+    count = min(variances.shape[-1], exact.shape[-1])
+    found, true = (np.sqrt(a[..., :count].clip(0), dtype=np.float64) for a in (variances, exact))
+    epsilon = np.finfo(np.float64 if dtype == "float64" else np.float32).eps
+    floor = _FLOOR_ROUNDINGS * max(1, math.sqrt(rank / _FLOOR_RANK)) * epsilon * true[..., :1]
+    return bool(np.all(abs(found - true) <= _TOLERANCE / 2 * true + floor))
 
 
 def worst_error(variances: np.ndarray, exact: np.ndarray) -> float:
