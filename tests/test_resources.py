@@ -18,9 +18,9 @@ SOURCE = Path(anypca.__file__).parent
 LAYERS = [
     {"__init__", "bench", "plot", "sklearn", "torch"},
     {"_saving"},
+    {"_kernel"},
     {"_fitting"},
     {"_model"},
-    {"_kernel"},
     {"_solvers"},
     {"_view", "_input"},
     {"_linalg"},

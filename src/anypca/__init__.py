@@ -5,10 +5,10 @@ from typing import Any
 
 from anypca._contract import AccuracyWarning
 from anypca._fitting.fit import fit, fit_transform, whiten
-from anypca._fitting.kernel import fit_kernel
 from anypca._fitting.moments import Moments, moments
 from anypca._fitting.stream import fit_stream
-from anypca._model.kernel import KernelModel
+from anypca._kernel.fit import fit_kernel
+from anypca._kernel.model import KernelModel
 from anypca._model.model import Model
 from anypca._model.rotation import Rotation
 from anypca._model.whitening import Whitening

@@ -21,7 +21,7 @@ from anypca._extras import require
 from anypca._fitting.moments import Moments
 from anypca._input.features import Features
 from anypca._kernel.functions import Kernel
-from anypca._model.kernel import KernelModel
+from anypca._kernel.model import KernelModel
 from anypca._model.model import FLOAT64_EPSILON, Model
 from anypca._model.rotation import Rotation
 from anypca._model.spectrum import solver_code

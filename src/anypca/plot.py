@@ -8,7 +8,7 @@ import numpy as np
 
 from anypca._extras import require
 from anypca._input.data import Data, is_integer
-from anypca._model.kernel import KernelModel
+from anypca._kernel.model import KernelModel
 from anypca._model.model import Model
 
 _plt = require("matplotlib.pyplot", "plot")

@@ -11,8 +11,8 @@ from sklearn.utils.validation import check_is_fitted
 
 import anypca
 from anypca._backend import Array
+from anypca._kernel.ridge import kernel_ridge
 from anypca._linalg.basics import nonzero
-from anypca._model.ridge import kernel_ridge
 from anypca.sklearn._validation import (
     for_output,
     promoted,

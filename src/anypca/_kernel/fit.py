@@ -19,8 +19,8 @@ from anypca._input.weights import check_count
 from anypca._kernel import exact, nystrom
 from anypca._kernel.expansion import Expansion
 from anypca._kernel.functions import KERNELS, WITH_GAMMA, Kernel
+from anypca._kernel.model import KernelModel
 from anypca._linalg.basics import hypot, length, nonzero, root
-from anypca._model.kernel import KernelModel
 from anypca._model.spectrum import solver_code
 from anypca._solvers.problem import Goal, check_matrix_size
 from anypca._view.base import Columns
