@@ -5,10 +5,12 @@ import io
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 from oracle import everyday, planted
 
 import anypca
+import anypca.sklearn
 
 X = everyday()
 
@@ -68,3 +70,55 @@ def test_bad_use():
         anypca.plot.scores(anypca.fit(X, 2), X, [1, 2, 3])
     with pytest.raises(TypeError, match="loadings"):
         anypca.plot.biplot(anypca.fit_kernel(X, 2), X)
+
+
+FRAME = pd.DataFrame(X).add_prefix("x")
+SIZES = ["small", "medium", "large"]
+KINDS = np.array(SIZES)[np.arange(200) % 3]
+
+
+def labels_shown(ax):
+    """Each point's label, read from its colour through the legend."""
+    marks = zip(ax.get_legend().legend_handles, legend_of(ax), strict=True)
+    key = {plt.matplotlib.colors.to_hex(mark.get_color()): text for mark, text in marks}
+    return [key[plt.matplotlib.colors.to_hex(c)] for c in ax.collections[0].get_facecolors()]
+
+
+def test_colours_are_matched_by_index():
+    model, rows = anypca.fit(FRAME, 2), FRAME.sort_values("x0")
+    assert labels_shown(anypca.plot.scores(model, rows, pd.Series(KINDS))) == [*KINDS[rows.index]]
+    with pytest.raises(ValueError, match="index"):
+        anypca.plot.scores(model, rows, pd.Series(KINDS, index=range(1, 201)))
+
+
+def test_an_array_of_text_gets_a_legend():
+    assert labels_shown(anypca.plot.scores(anypca.fit(X, 2), X, KINDS)) == [*KINDS]
+
+
+def test_colour_names_a_column_whose_categories_keep_their_order():
+    for frame in (
+        FRAME.assign(kind=pd.Categorical(KINDS, SIZES, ordered=True)),
+        pl.DataFrame(X, schema=[*FRAME]).with_columns(kind=pl.Series(KINDS, dtype=pl.Enum(SIZES))),
+    ):
+        ax = anypca.plot.biplot(anypca.sklearn.PCA(2).fit(FRAME), frame, "kind")
+        assert (legend_of(ax), labels_shown(ax)) == (SIZES, [*KINDS])
+
+
+def test_loadings_are_bars_whose_long_names_differ():
+    names = [f"a long and shared beginning {i} with a long and shared end" for i in range(12)]
+    model = anypca.fit(FRAME, 3)
+    for fitted in (model, model.rotate("varimax")):
+        ax = anypca.plot.loadings(fitted, components=[2], names=names)
+        widths = [bar.get_width() for bar in ax.patches]
+        np.testing.assert_allclose(widths, fitted.loadings.iloc[:, 1])
+        assert len({label.get_text() for label in ax.get_yticklabels()}) == 12
+
+
+def test_loadings_of_a_spectrum_are_lines():
+    model, wavelengths = anypca.fit(everyday(80, 50), 2), np.linspace(400, 700, 50)
+    line = anypca.plot.loadings(model, names=wavelengths).lines[0]
+    np.testing.assert_allclose(line.get_data(), [wavelengths, model.loadings[:, 0]])
+
+
+def test_scree_of_an_estimator_on_a_log_scale():
+    assert anypca.plot.scree(anypca.sklearn.PCA().fit(X), log=True).get_yscale() == "log"

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -10,11 +10,12 @@ from anypca._extras import require
 from anypca._input.data import Data, is_integer
 from anypca._kernel.model import KernelModel
 from anypca._model.model import Model
+from anypca._model.rotation import Rotation
 
 _plt = require("matplotlib.pyplot", "plot")
 _mpl = require("matplotlib", "plot")
 
-__all__ = ["biplot", "scores", "scree"]
+__all__ = ["biplot", "loadings", "scores", "scree"]
 
 _BLUE, _ORANGE, _GREY = "#0072B2", "#D55E00", "#555555"
 # Okabe and Ito's colours, which stay apart under colour blindness, and then a few more.
@@ -22,13 +23,30 @@ _COLOURS = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#
 _COLOURS += ["#000000", "#8C613C", "#999999"]
 _MOST_CLASSES = 20
 _MOST_POINTS = 50_000  # More are drawn as an image.
+_MOST_BARS = 40
+_PANELS = 4  # Components whose loadings are drawn unless others are asked for.
+_LONGEST_NAME = 22
+_BAR_BAND = 0.8  # The share of a feature's row that its bars fill.
+_BAR_INCHES, _MARGIN_INCHES = 0.09, 1.0
 
 
-def scree(model: Model | KernelModel, *, ax: Any = None) -> Any:
-    """Each component's share of the variance, the cumulative share, and the elbow."""
+class _Estimator(Protocol):
+    @property
+    def model_(self) -> Model | KernelModel: ...
+
+
+def scree(model: Model | KernelModel | _Estimator, *, log: bool = False, ax: Any = None) -> Any:
+    """Each component's share of the variance, the cumulative share, and the elbow.
+
+    Args:
+        model: A model, or a fitted estimator of `anypca.sklearn`.
+        log: Whether the shares are on a logarithmic scale.
+        ax: The Axes to draw on; a new one by default.
+    """
+    model = _core(model)
     shares = 100 * model._shares()
     numbers = np.arange(1, len(shares) + 1)
-    ax, is_few = _axes(ax), len(shares) <= 40
+    ax, is_few = _axes(ax), len(shares) <= _MOST_BARS
     if is_few:
         ax.bar(numbers, shares, color=_BLUE, label="each")
     else:
@@ -39,7 +57,11 @@ def scree(model: Model | KernelModel, *, ax: Any = None) -> Any:
     with contextlib.suppress(ValueError):  # The elbow may lie beyond the kept components.
         elbow = model.elbow()
         ax.axvline(elbow + 0.5, color=_GREY, ls="--", lw=1, label=f"elbow: keep {elbow}")
-    ax.set(xlabel="Component", ylabel="Share of variance (%)", ylim=(0, 103))
+    ax.set(xlabel="Component", ylabel="Share of variance (%)")
+    if log:
+        ax.set_yscale("log")
+    else:
+        ax.set_ylim(0, 103)
     ax.set_xlim(0.4, len(shares) + 0.6)
     ax.xaxis.set_major_locator(_mpl.ticker.MaxNLocator(integer=True, min_n_ticks=1))
     ax.legend(frameon=False, loc="center right" if shares.sum() > 70 else "upper right")
@@ -47,7 +69,7 @@ def scree(model: Model | KernelModel, *, ax: Any = None) -> Any:
 
 
 def scores(
-    model: Model | KernelModel,
+    model: Model | KernelModel | _Estimator,
     x: Any,
     color: Any = None,
     *,
@@ -56,9 +78,17 @@ def scores(
 ) -> Any:
     """The rows of `x` along two components, counted from 1.
 
-    `color` has a label or a value for each row. Text, booleans and up to 20 different integers
-    are labels, and get a legend. Other numbers get a colour bar.
+    Args:
+        model: A model, or a fitted estimator of `anypca.sklearn`.
+        x: (n, d), as for `transform`.
+        color: (n,) labels or values, the name of a column of `x`, or one colour. Text, booleans,
+            categories and up to 20 different integers get a legend, and other numbers a colour
+            bar. A pandas Series is matched to a frame by index.
+        components: The components along the horizontal and vertical axes.
+        ax: The Axes to draw on; a new one by default.
     """
+    model = _core(model)
+    x, color = _rows_and_colour(model, x, color)
     points = _points(model, x, components)
     ax = _axes(ax)
     _draw(ax, points, color)
@@ -68,7 +98,7 @@ def scores(
 
 
 def biplot(
-    model: Model,
+    model: Model | _Estimator,
     x: Any,
     color: Any = None,
     *,
@@ -79,17 +109,16 @@ def biplot(
 ) -> Any:
     """`scores`, with an arrow for each of the features whose loadings in that plane are longest.
 
-    The top and right axes give the loadings' scale.
+    The top and right axes give the loadings' scale. Other arguments are those of `scores`.
+
+    Args:
+        max_features: The most arrows to draw.
+        names: (d,) names of the features, in place of the model's.
     """
+    model = _core(model)
     if not isinstance(model, Model):
         raise TypeError("a biplot needs loadings, which only the Model of a plain PCA has")
-    names = list(
-        model.feature_names or map("x{}".format, range(model.n_features))
-        if names is None
-        else names
-    )
-    if len(names) != model.n_features:
-        raise ValueError(f"names has {len(names)} entries for {model.n_features} features")
+    names = _names(model, names)
     ax = scores(model, x, "0.7" if color is None else color, components=components, ax=ax)
     loadings = _to_numpy(model.components * model._deviations()[:, None])[
         np.subtract(components, 1)
@@ -98,7 +127,7 @@ def biplot(
     shown = np.argsort(-lengths, kind="stable")[:max_features]
     radius = abs(ax.dataLim.get_points()).max() or 1.0
     stretch = 0.8 * radius / (lengths.max() or 1.0)
-    tips, labels = stretch * loadings[shown], [_shortened(str(names[i])) for i in shown]
+    tips, labels = stretch * loadings[shown], _shortened([names[i] for i in shown])
     ends = tips[:, 0] + np.sign(tips[:, 0]) * radius * (0.1 + 0.038 * np.char.str_len(labels))
     ax.set_xlim(min(-1.05 * radius, *ends), max(1.05 * radius, *ends))
     ax.set(ylim=(-1.05 * radius, 1.05 * radius), aspect="equal")
@@ -107,6 +136,114 @@ def biplot(
         axis.tick_params(colors=_GREY, labelsize="small")
     _draw_arrows(ax, tips, labels, 0.075 * radius)
     return ax
+
+
+def loadings(
+    model: Model | Rotation | _Estimator,
+    *,
+    components: Sequence[int] | None = None,
+    names: Sequence[Any] | None = None,
+    ax: Any = None,
+) -> Any:
+    """Each feature's loadings: bars for up to 40 features, and lines for more, as in a spectrum.
+
+    Args:
+        model: A model, a rotation, or a fitted estimator of `anypca.sklearn`.
+        components: Those to draw, counted from 1; by default up to the first four.
+        names: (d,) names of the features, in place of the model's. Lines are drawn against names
+            that are ordered numbers, such as wavelengths.
+        ax: The Axes to draw on; a new one by default.
+    """
+    model = _core(model)
+    if not isinstance(model, Model | Rotation):
+        raise TypeError("only the Model of a plain PCA, or a Rotation, has loadings")
+    values, names = _to_numpy(model.loadings), _names(model, names)
+    if values.ndim != 2:
+        raise ValueError("a plot shows one model; take one from the stack with models[i]")
+    k = values.shape[1]
+    if components is None:
+        components = range(1, min(k, _PANELS) + 1)
+    if not len(components) or not all(is_integer(i) and 1 <= i <= k for i in components):
+        raise ValueError(f"components must be numbers from 1 to {k}, not {components!r}")
+    prefix = "RC" if isinstance(model, Rotation) else "PC"
+    series = {f"{prefix}{i}": values[:, i - 1] for i in components}
+    is_new, ax = ax is None, _axes(ax)
+    ax.set_prop_cycle(color=_COLOURS)
+    if len(names) > _MOST_BARS:
+        _draw_lines(ax, series, names)
+    else:
+        _draw_bars(ax, series, names)
+        if is_new:
+            needed = _MARGIN_INCHES + _BAR_INCHES * len(names) * (len(series) + 1)
+            ax.figure.set_figheight(max(needed, ax.figure.get_figheight()))
+    ax.legend(frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))
+    return ax
+
+
+def _draw_bars(ax: Any, series: dict[str, np.ndarray], names: list[str]) -> None:
+    rows, height = np.arange(len(names)), _BAR_BAND / len(series)
+    for i, (label, values) in enumerate(series.items()):
+        ax.barh(rows - _BAR_BAND / 2 + i * height, values, height, align="edge", label=label)
+    ax.set_yticks(rows, _shortened(names), parse_math=False)
+    ax.axvline(0, color=_GREY, lw=1)
+    ax.set(xlabel="Loading", ylim=(len(names) - 0.5, -0.5))
+
+
+def _draw_lines(ax: Any, series: dict[str, np.ndarray], names: list[str]) -> None:
+    places = np.arange(len(names), dtype=float)
+    with contextlib.suppress(ValueError):  # The names need not be numbers.
+        numbers = np.array(names, dtype=float)
+        if np.all(np.diff(numbers) > 0) or np.all(np.diff(numbers) < 0):
+            places = numbers
+    for label, values in series.items():
+        ax.plot(places, values, label=label)
+    ax.axhline(0, color=_GREY, lw=1)
+    ax.set(xlabel="Feature", ylabel="Loading")
+
+
+def _core(model: Any) -> Any:
+    if isinstance(model, Model | KernelModel | Rotation):
+        return model
+    return model.model_
+
+
+def _names(model: Model | Rotation, names: Sequence[Any] | None) -> list[str]:
+    if names is None:
+        names = model.feature_names or [f"x{i}" for i in range(model.n_features)]
+    if len(names) != model.n_features:
+        raise ValueError(f"names has {len(names)} entries for {model.n_features} features")
+    return [str(name) for name in names]
+
+
+def _rows_and_colour(model: Model | KernelModel, x: Any, color: Any) -> tuple[Any, Any]:
+    """The data without a column that only gives colours, and the colours in its rows' order."""
+    if not hasattr(x, "columns"):
+        return x, color
+    if isinstance(color, str):
+        frame = require("narwhals", "frames").from_native(x)
+        if color not in frame.columns:
+            return x, color
+        if color not in (model.feature_names or ()):
+            x = frame.drop(color).to_native()
+        return x, frame[color].to_native()
+    if hasattr(x, "index") and hasattr(color, "reindex") and not color.index.equals(x.index):
+        if not (color.index.is_unique and x.index.isin(color.index).all()):
+            raise ValueError("color's index does not match the rows of x")
+        color = color.reindex(x.index)
+    return x, color
+
+
+def _classes(color: Any, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The different labels, in the order of their categories if any, and each row's place."""
+    if values.dtype == object:
+        values = values.astype(str)
+    labels, classes = np.unique(values, return_inverse=True)
+    categories = getattr(getattr(color, "dtype", None), "categories", None)
+    if not hasattr(categories, "__len__"):
+        return labels, classes
+    ranks = {label: i for i, label in enumerate(np.asarray(categories).astype(str))}
+    order = np.argsort([ranks.get(str(label), len(ranks)) for label in labels], kind="stable")
+    return labels[order], np.argsort(order)[classes]
 
 
 def _axes(ax: Any) -> Any:
@@ -145,15 +282,14 @@ def _draw(ax: Any, points: np.ndarray, color: Any) -> None:
 
 def _colours_and_key(ax: Any, color: Any, n: int) -> np.ndarray:
     """A colour for each row, explained by a legend or a colour bar."""
-    values = (_to_numpy(color) if hasattr(color, "device") else np.asarray(color)).ravel()
+    is_on_device = hasattr(color, "device") and not isinstance(color, np.ndarray)
+    values = (_to_numpy(color) if is_on_device else np.asarray(color)).ravel()
     if len(values) != n:
         raise ValueError(f"color has {len(values)} entries for {n} rows")
     title = str(getattr(color, "name", None) or "")
     is_number = values.dtype.kind in "fiu" and str(getattr(color, "dtype", "")) != "category"
     if values.dtype.kind != "f" or not is_number:
-        labels, classes = np.unique(
-            values.astype(str) if values.dtype == object else values, return_inverse=True
-        )
+        labels, classes = _classes(color, values)
         if len(labels) <= _MOST_CLASSES:
             palette = _COLOURS if len(labels) <= len(_COLOURS) else _mpl.colormaps["tab20"].colors
             _add_legend(ax, labels, palette, title)
@@ -230,8 +366,11 @@ def _draw_arrows(ax: Any, tips: np.ndarray, names: list[str], line_height: float
             )
 
 
-def _shortened(name: str) -> str:
-    return name if len(name) <= 22 else name[:21] + "…"
+def _shortened(names: list[str]) -> list[str]:
+    """Long names without their middles. Those that would then be alike are left whole."""
+    half = _LONGEST_NAME // 2
+    short = [n if len(n) <= _LONGEST_NAME else f"{n[: half - 1]}…{n[-half:]}" for n in names]
+    return [cut if short.count(cut) == 1 else name for name, cut in zip(names, short, strict=True)]
 
 
 def _spread(heights: np.ndarray, gap: float) -> np.ndarray:
