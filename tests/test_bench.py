@@ -70,3 +70,11 @@ def test_asking_for_a_gpu_and_getting_none_fails(request):
     result = subprocess.run(command, capture_output=True, text=True, cwd=request.config.rootpath)
     assert result.returncode != 0
     assert "found no GPU" in result.stderr
+
+
+def test_jitter_is_seeded_and_stays_near():
+    for workload in bench.WORKLOADS.values():
+        moved = workload.jittered(1)
+        assert moved == workload.jittered(1) != workload.jittered(2)
+        assert moved.k <= min(moved.shape[-2:])
+        np.testing.assert_allclose(moved.shape, workload.shape, rtol=0.25, atol=0.5)

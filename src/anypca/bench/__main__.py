@@ -39,6 +39,7 @@ def parser() -> argparse.ArgumentParser:
     add("--peers", action="store_true", help="time other libraries too")
     add("--gpu", action="store_true", help="every solver, peer and GPU backend, in three dtypes")
     add("--small", action="store_true", help="shrink made-up data, to check that all of it runs")
+    add("--jitter", type=int, metavar="SEED", help="move the shapes and k of made-up data")
     add("--seconds", type=float, default=1.0, help="how long to repeat each measurement")
     add("--markdown", type=Path, help="write the table to this file")
     add("--json", type=Path, help="write all figures to this file")
@@ -62,6 +63,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         WORKLOADS[name] for name in (WORKLOADS if "all" in args.workload else args.workload)
     ]
     workloads = workloads or (ON_GPU if args.gpu else QUICK)
+    if args.jitter is not None:
+        workloads = [w.jittered(args.jitter) if w.data is None else w for w in workloads]
     report = run(
         [w.shrunk() if args.small and w.data is None else w for w in workloads],
         backends=args.backend or (GPU if args.gpu else CPU + GPU),

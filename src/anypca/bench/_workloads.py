@@ -11,6 +11,7 @@ import numpy as np
 from anypca._extras import require
 
 _BLOCK = 2**22
+_JITTER = 0.25
 
 # The contract's float32 tolerance, and its floor: so many roundings, and more above this rank.
 _TOLERANCE, _FLOOR_ROUNDINGS, _FLOOR_RANK = 1e-4, 32, 1000
@@ -47,6 +48,18 @@ class Workload:
         *stack, n, d = self.shape
         shape = (*[3] * len(stack), min(n, 150 if n < d else 600), min(d, 600 if n < d else 40))
         return dataclasses.replace(self, shape=shape, k=min(self.k, 5))
+
+    def jittered(self, seed: int) -> Self:
+        """A workload of the same kind, with each size and the count moved by up to a quarter."""
+        rng = np.random.default_rng([seed, *self.shape])
+
+        def moved(size: float) -> int:
+            return max(1, round(size * rng.uniform(1 - _JITTER, 1 + _JITTER)))
+
+        shape, k = tuple(map(moved, self.shape)), self.k
+        if k >= 1:
+            k = min(moved(k), shape[-2] - 1, shape[-1])
+        return dataclasses.replace(self, shape=shape, k=k)
 
     def make(self, dtype: str = "float32") -> Any:
         if self.data is not None:
