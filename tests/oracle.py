@@ -21,14 +21,35 @@ def centred(x, weights=None, center=True, standardize=False, ddof=1):
     return (x * np.sqrt(weights)).astype(np.float64)
 
 
-def contract_error(values, components, matrix, dtype, tol=None):
+def column_norms(x, weights=None, standardize=False, **options):
+    """The norms of the columns once scaled and weighted, but not centred."""
+    raw = centred(x, weights, center=False)
+    if standardize is not False:
+        plain, scaled = (
+            centred(x, weights, standardize=s, **options) for s in (False, standardize)
+        )
+        sizes = abs(scaled).max(0)
+        raw = raw / np.where(sizes == 0, 1, abs(plain).max(0) / np.where(sizes == 0, 1, sizes))
+    unit = abs(raw).max(0) + 1e-300
+    return unit * np.linalg.norm(raw / unit, axis=0)
+
+
+def floors(components, norms, largest, rank, dtype):
+    """The error that rounding may leave in the singular value of each component."""
+    u = float(np.finfo(dtype).eps)
+    own = np.clip(u * (abs(components) @ norms), 2.0**-52 * largest, u * largest)
+    return 32 * max(1, np.sqrt(rank / 1000)) * own
+
+
+def contract_error(values, components, x, dtype, tol=None, **options):
     """The worst error as a share of what the contract allows, so at most 1 passes."""
+    matrix, norms = centred(x, **options), column_norms(x, **options)
     unit = abs(matrix).max() or 1.0
     matrix, values, k = matrix / unit, values / unit, len(values)
     tol = tol or (1e-4 if dtype == np.float32 else 1e-8)
     exact = np.linalg.svd(matrix, compute_uv=False)
     exact = np.append(exact, np.zeros(k))[:k]
-    floor = 32 * np.finfo(dtype).eps * exact[0] * max(1, np.sqrt(min(matrix.shape) / 1000))
+    floor = floors(components, norms / unit, exact[0], min(matrix.shape), dtype)
     errors = np.maximum(
         abs(values - exact), abs(np.linalg.norm(matrix @ components.T, axis=0) - exact)
     )
@@ -39,7 +60,7 @@ def contract_error(values, components, matrix, dtype, tol=None):
 def assert_contract(lib, model, x, dtype=None, tol=None, **options):
     dtype = dtype or lib.dtype
     values, components = lib.read(model.singular_values, dtype), lib.read(model.components, dtype)
-    assert contract_error(values, components, centred(x, **options), dtype, tol) <= 1
+    assert contract_error(values, components, x, dtype, tol, **options) <= 1
     assert (np.diff(values) <= 0).all()
 
 

@@ -1,9 +1,12 @@
 """The accuracy contract, on the inputs that make it hard."""
 
+import pickle
+import random
 import warnings
 
 import numpy as np
 import pytest
+import torch
 from hard_inputs import HARD
 from oracle import assert_contract, everyday, planted, reference
 
@@ -110,10 +113,11 @@ def test_signs_of_two_standardised_columns_do_not_flip(lib, solver):
 
 def test_same_call_gives_the_same_result_and_leaves_random_state(lib):
     x, k = HARD["pure_noise"](lib.dtype)
-    before = np.random.get_state()[1].copy()
+    before = pickle.dumps((np.random.get_state(), random.getstate())), torch.get_rng_state()
     first, second = (anypca.fit(lib(x), k, solver="randomized") for _ in range(2))
     np.testing.assert_array_equal(lib.read(first.components), lib.read(second.components))
-    np.testing.assert_array_equal(np.random.get_state()[1], before)
+    assert pickle.dumps((np.random.get_state(), random.getstate())) == before[0]
+    assert torch.equal(torch.get_rng_state(), before[1])
 
 
 @pytest.mark.only("numpy", "torch", "cupy")

@@ -1,6 +1,5 @@
 """What a GPU needs, checked without one."""
 
-import copy
 import re
 
 import backends
@@ -8,93 +7,165 @@ import numpy as np
 import pytest
 import torch
 from hard_inputs import HARD
-from oracle import assert_contract, everyday
+from oracle import assert_contract, centred, everyday, planted
+from pretend_cuda import PretendCuda
 from torch._subclasses import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 
 import anypca
+from anypca._backend import torch as torch_backend
+from anypca._backend import torch_devices
 
 X = everyday()
+SAME_SHAPE = [case for case, make in HARD.items() if make(np.float32)[0].shape == (3000, 60)]
 
 
-@pytest.fixture(params=["cuda", "mps"])
-def as_gpu(request, monkeypatch):
-    """torch on the CPU, making the choices that it would make on this kind of device."""
-    from anypca._backend import backend_of
-    from anypca._backend.torch import TorchBackend
-
-    lib, real = backends.load("torch"), backend_of(torch.zeros(1))
-    pretend = copy.copy(TorchBackend(torch.device(request.param)))
-    for name, value in vars(pretend).items():
-        if name != "device":
-            monkeypatch.setattr(real, name, value)
-    with Watch() as lib.watch:
-        yield lib
+@pytest.fixture(params=["plain", "tf32", "hidden-tf32"])
+def gpu(request, monkeypatch):
+    """torch on a stand-in for CUDA. With "mps" it makes the choices of Apple's devices."""
+    monkeypatch.setattr(torch_backend, "_backends", {})
+    switch = torch.backends.cuda.matmul
+    before, switch.fp32_precision = (
+        switch.fp32_precision,
+        "tf32" if request.param == "tf32" else "ieee",
+    )
     if request.param == "mps":
-        assert not lib.watch.saw_float64
+        monkeypatch.setitem(torch_devices.KINDS, "cuda", torch_devices.MpsBackend)
+    with PretendCuda(hidden_tf32=request.param == "hidden-tf32") as device:
+        lib = backends.load("torch-cuda")
+        lib.meter = device.meter
+        yield lib
+    switch.fp32_precision = before
 
 
-class Watch(TorchFunctionMode):
-    """Counts the reads of values, each of which would wait for the device."""
-
-    reads, saw_float64 = 0, False
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        names = ("__bool__", "__float__", "__int__", "__index__", "item", "numpy", "tolist")
-        self.reads += function.__name__ in names
-        result = function(*args, **(kwargs or {}))
-        self.saw_float64 |= isinstance(result, torch.Tensor) and result.dtype == torch.float64
-        return result
-
-    def reads_in(self, function, *args, **options):
-        before = self.reads
-        function(*args, **options)
-        return self.reads - before
+def on(*settings):
+    return pytest.mark.parametrize("gpu", settings, indirect=True)
 
 
+def operations(work, kind):
+    return sum(kernel[2] for kernel in work.kernels if kernel[3] == kind)
+
+
+@on("plain", "tf32", "hidden-tf32", "mps")
 @pytest.mark.parametrize("case", HARD)
-def test_the_gpu_routes_meet_the_contract(as_gpu, case):
+def test_hard_inputs_meet_the_contract(gpu, case):
     x, k = HARD[case](np.float32)
-    assert_contract(as_gpu, anypca.fit(as_gpu(x), k), x)
+    model, scores = anypca.fit_transform(gpu(x), k)
+    assert_contract(gpu, model, x)
+    gpu.assert_close(scores, centred(x) @ gpu.read(model.components).T, 0.1)
+
+
+@on("plain", "hidden-tf32")
+@pytest.mark.parametrize("case", SAME_SHAPE)
+def test_hard_inputs_after_half_precision_products(gpu, case, monkeypatch):
+    monkeypatch.setattr("anypca._solvers.covariance._half_pays", lambda *_: True)
+    x, k = HARD[case](np.float32)
+    for rows in (x, x.T.copy()):
+        with gpu.meter() as work:
+            model = anypca.fit(gpu(rows), k)
+        assert operations(work, "half")
+        assert_contract(gpu, model, rows)
+
+
+@on("plain", "tf32")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_a_large_fit_runs_on_tensor_cores_with_little_float64(gpu, dtype):
+    x = gpu(planted(4200, 1100, np.arange(1, 1101) ** -0.5)).to(dtype)
+    with gpu.meter() as work:
+        model = anypca.fit(x, 16)
+    assert_contract(gpu, model, gpu.read(x.float()))
+    product = 4200 * 1100**2
+    assert operations(work, "half") > product
+    assert operations(work, "float32") + operations(work, "tf32") / 3 < product / 2
+    assert operations(work, "float64") < product / 50
+
+
+@on("plain")
+def test_a_stack_is_solved_by_batched_kernels(gpu):
+    stack = np.random.default_rng(0).normal(size=(40, 100, 140)) / np.arange(1, 141) ** 0.5
+    with gpu.meter() as work:
+        model = anypca.fit(gpu(stack), 3, stacked=True)
+    exact = np.linalg.svd(stack - stack.mean(1, keepdims=True), compute_uv=False)
+    assert gpu.read(model.singular_values) == pytest.approx(exact[:, :3], rel=5e-5)
+    assert work.parts("H100")["factorisations"] < 40 * 100 * 12e-6 / 10
+
+
+@on("plain", "mps")
+@pytest.mark.parametrize("case", ["outlier_columns", "ill_conditioned_tall", "pure_noise"])
+def test_krylov_iteration(gpu, case):
+    x, k = HARD[case](np.float32)
+    assert_contract(gpu, anypca.fit(gpu(x), k, solver="randomized"), x)
+
+
+@on("plain", "tf32", "hidden-tf32", "mps")
+def test_streams_kernels_and_layers(gpu):
+    x, k = HARD["ill_conditioned_tall"](np.float32)
+    assert_contract(gpu, sum(map(anypca.moments, gpu(x).split(500))).fit(k), x)
+    gpu.assert_close(anypca.fit_kernel(gpu(X), 3).scores, anypca.fit_kernel(X, 3).scores)
+    gpu.assert_close(anypca.torch.PCA(12, 3).fit(gpu(X))(gpu(X)), anypca.fit_transform(X, 3)[1])
+
+
+@on("mps")
+def test_apple_devices_are_given_no_float64(gpu):
+    class Watch(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            assert not (
+                isinstance(result, torch.Tensor)
+                and result.dtype == torch.float64
+                and result.is_cuda
+            )
+            return result
+
+    x, k = HARD["ill_conditioned_tall"](np.float32)
+    with Watch():
+        models = anypca.fit(gpu(x), k), anypca.fit_stream(gpu(x).split(500), k)
+    for model in models:
+        assert_contract(gpu, model, x)
+
+
+def test_lowered_precision_is_noticed_whenever_it_begins(monkeypatch):
+    monkeypatch.setattr(torch_backend, "_backends", {})
+    x = everyday(300, 200)
+    with PretendCuda() as device:
+        gpu = backends.load("torch-cuda")
+        model = anypca.fit(gpu(x), 5)
+        device.hidden_tf32 = True
+        gpu.assert_close(model.transform(gpu(x)), centred(x) @ gpu.read(model.components).T, 0.1)
 
 
 @pytest.mark.filterwarnings("ignore:Sparse .* is in beta")
 @pytest.mark.parametrize("solver", ["covariance", "randomized"])
-def test_sparse_data_on_the_gpu_routes(as_gpu, solver):
-    x = X * (np.random.default_rng(0).random(X.shape) < 0.3)
-    assert_contract(as_gpu, anypca.fit(as_gpu(x).to_sparse_csr(), 3, solver=solver), x)
-
-
-def test_streams_kernels_and_layers_on_the_gpu_routes(as_gpu):
-    x, k = HARD["ill_conditioned_tall"](np.float32)
-    assert_contract(as_gpu, sum(map(anypca.moments, as_gpu(x).split(500))).fit(k), x)
-    as_gpu.assert_close(anypca.fit_kernel(as_gpu(X), 3).scores, anypca.fit_kernel(X, 3).scores)
-    as_gpu.assert_close(
-        anypca.torch.PCA(12, 3).fit(as_gpu(X))(as_gpu(X)), anypca.fit_transform(X, 3)[1]
+def test_sparse_data_with_a_gpus_profile(solver, monkeypatch):
+    monkeypatch.setattr(torch_devices.CpuBackend, "profile", torch_devices.CudaBackend.profile)
+    lib, x = (
+        backends.load("torch"),
+        everyday(200, 40) * (np.arange(200 * 40).reshape(200, 40) % 7 < 2),
     )
+    assert_contract(lib, anypca.fit(lib(x).to_sparse_csr(), 3, solver=solver), x)
 
 
-@pytest.mark.parametrize(
-    "case", ["outlier_columns", "large_mean", "constant_columns", "ill_conditioned_tall"]
-)
-@pytest.mark.parametrize("weighted", [False, True])
-def test_a_covariance_fit_reads_at_most_four_values(as_gpu, case, weighted, monkeypatch):
-    x, k = HARD[case](np.float32)
-    x, weights = as_gpu(np.tile(x, (30, 1))), torch.ones(90_000) if weighted else None
-    for name in ("block_bytes", "most_block_bytes"):
-        monkeypatch.setattr(anypca._backend.backend_of(x), name, 2**18)
-    assert as_gpu.watch.reads_in(anypca.fit, x, k, weights=weights) <= 4
+@on("plain")
+@pytest.mark.parametrize("copies", [1, 30])
+def test_a_covariance_fit_reads_four_values_and_waits_for_one_eigh(gpu, copies):
+    x, k = HARD["outlier_columns"](np.float32)
+    x = gpu(np.tile(x, (copies, 1)))
+    with gpu.meter() as work:
+        anypca.fit(x, k)
+    assert work.waits == 5
 
 
-def test_reads_per_krylov_pass_and_per_batch(as_gpu, monkeypatch):
-    from anypca._view.dense import DenseView
-
-    passes, product = [], DenseView.product
-    monkeypatch.setattr(DenseView, "product", lambda *args: passes.append(1) or product(*args))
-    x = as_gpu(HARD["pure_noise"](np.float32)[0])
-    assert as_gpu.watch.reads_in(anypca.fit, x, 10, solver="randomized") <= len(passes) + 4
-    assert as_gpu.watch.reads_in(anypca.fit_stream, as_gpu(X).split(2), 3) <= 100 + 8
-    assert as_gpu.watch.reads_in(anypca.fit(x, 3).transform, x) == 1
+@on("plain")
+def test_a_batch_waits_once_and_a_transform_twice(gpu):
+    x, model = gpu(X), anypca.fit(gpu(X), 3)
+    with gpu.meter() as few:
+        anypca.fit_stream(x.split(20), 3)
+    with gpu.meter() as many:
+        anypca.fit_stream(x.split(2), 3)
+    assert many.waits - few.waits == 90
+    with gpu.meter() as work:
+        model.transform(x)
+    assert work.waits == 2  # The probe of the products' precision, and the check for NaN.
 
 
 def everything(x):

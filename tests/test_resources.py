@@ -22,10 +22,11 @@ LAYERS = [
     {"_fitting"},
     {"_model"},
     {"_solvers"},
-    {"_view", "_input"},
+    {"_data", "_input"},
     {"_linalg"},
     {"_contract"},
     {"_backend", "_extras"},
+    {"_tuning"},
 ]
 
 
@@ -34,7 +35,8 @@ def imports(path):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            yield node.module
+            is_tuning = [alias.name for alias in node.names] == ["_tuning"]
+            yield "anypca._tuning" if is_tuning else node.module
 
 
 def test_imports_point_down_and_only_the_backend_names_a_library():

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import pickle
 
 import backends
 import numpy as np
@@ -45,7 +46,7 @@ def test_rounding_does_not_build_up_over_many_batches(lib):
     x = planted(6000, 4, [1, 1e-2, 1e-4, 1e-6], dtype=np.float32, mean=1e-2)
     total = functools.reduce(operator.add, (anypca.moments(lib(b)) for b in np.split(x, 1500)))
     assert_contract(lib, total.fit(), x)
-    assert len(total.digests) <= 5
+    assert len(pickle.dumps(total.to(x))) < 10_000
 
 
 def test_count_may_pass_two_to_the_31(lib):
@@ -110,7 +111,7 @@ def test_a_loader_may_reuse_its_buffer():
 
 @pytest.mark.only("numpy", "torch", "cupy")
 def test_a_long_stream_is_reduced_in_groups(lib, monkeypatch):
-    monkeypatch.setattr("anypca._fitting.gatherer.GROUP_BYTES", 50_000)
+    monkeypatch.setattr("anypca._fitting.running.GROUP_BYTES", 50_000)
     x, k = HARD["sorted_rows"](lib.dtype)
     assert_contract(lib, anypca.fit_stream(map(lib, np.split(x, 100)), k), x)
 

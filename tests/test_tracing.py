@@ -39,7 +39,7 @@ def test_the_contract_holds_under_vmap(lib, wide):
 
     values, components = map(lib.read, vmap(lib, fit)(lib(stack)))
     for i, x in enumerate(stack):
-        assert contract_error(values[i], components[i], centred(x), lib.dtype) <= 1
+        assert contract_error(values[i], components[i], x, lib.dtype) <= 1
 
 
 @pytest.mark.only("jax")
@@ -126,7 +126,7 @@ def test_a_count_from_the_data_is_refused_under_tracing(lib, k):
 @pytest.mark.only("torch")
 def test_randomized_is_refused_under_torch_vmap(lib):
     with pytest.raises(ValueError, match="randomized"):
-        vmap(lib, lambda x: anypca.fit(x, 2, solver="randomized").mean)(lib(X[None]))
+        vmap(lib, lambda x: anypca.fit(x, 2, solver="randomized").mean)(lib(everyday(60, 30)[None]))
 
 
 @pytest.mark.only("torch")

@@ -17,6 +17,9 @@ from typing import Any
 import numpy as np
 
 from anypca._backend import Tree, backend_of, is_array
+from anypca._data.accumulator import Scatter
+from anypca._data.statistics import Statistics
+from anypca._data.summary import Factor, Summary
 from anypca._extras import require
 from anypca._fitting.moments import Moments
 from anypca._input.features import Features
@@ -26,14 +29,23 @@ from anypca._model.model import FLOAT64_EPSILON, Model
 from anypca._model.rotation import Rotation
 from anypca._model.spectrum import solver_code
 from anypca._model.whitening import Whitening
-from anypca._view.base import Columns
-from anypca._view.digest import Digest
 
 FORMAT = 1
 Saved = Model | KernelModel | Whitening | Rotation | Moments
 _KINDS = {
     kind.__name__: kind
-    for kind in (Model, KernelModel, Whitening, Rotation, Moments, Kernel, Digest, Columns)
+    for kind in (
+        Model,
+        KernelModel,
+        Whitening,
+        Rotation,
+        Moments,
+        Kernel,
+        Summary,
+        Statistics,
+        Scatter,
+        Factor,
+    )
 }
 
 

@@ -2,17 +2,18 @@
 
 import contextlib
 import functools
-import os
 from collections.abc import Iterator
 from typing import Any
 
 import array_api_compat.cupy as xp
 import cupy
 import cupyx
+import cupyx.scipy.linalg
 import numpy as np
 
+from anypca import _tuning
 from anypca._backend.numpy import NUMPY
-from anypca._backend.portable import MEGABYTE, Array, Backend, DType
+from anypca._backend.portable import ELEVEN_BITS, Array, Backend, DType
 
 
 @functools.cache
@@ -21,12 +22,12 @@ def cupy_backend(index: int) -> "CupyBackend":
 
 
 class CupyBackend(Backend):
-    on_gpu = True
-    block_bytes = most_block_bytes = 256 * MEGABYTE
+    profile = _tuning.GPU  # CuPy has no half-precision product with a float32 result.
     wide = np.float64
 
     def __init__(self, device: Any) -> None:
         super().__init__(xp, device)
+        self._rounds: bool | None = None
 
     def is_float(self, dtype: DType) -> bool:
         return NUMPY.is_float(dtype)
@@ -44,12 +45,16 @@ class CupyBackend(Backend):
         with self.session():
             return cupy.asarray(np.array(a, dtype=dtype))
 
+    def describe(self, a: Array) -> str:
+        return f"{super().describe(a)} on {a.device}"
+
     def copy(self, a: Array) -> Array:
         with self.session():
             return a.copy()
 
     @contextlib.contextmanager
     def session(self) -> Iterator[None]:
+        self._rounds = None  # Nothing tells when the precision of products has been changed.
         # A Device object keeps a stack of earlier devices, so threads must not share one.
         # By default CuPy would ignore a solver's failure.
         with cupy.cuda.Device(self.device.id), cupyx.errstate(linalg="raise"):
@@ -58,11 +63,15 @@ class CupyBackend(Backend):
     def can_assemble(self, block: Array) -> bool:
         return True
 
-    def matmul(self, a: Array, b: Array) -> Array:
-        if a.dtype == np.float32 and int(os.environ.get("CUPY_TF32", "0")) > 0:
-            return (a.astype(np.float64) @ b.astype(np.float64)).astype(np.float32)
-        return a @ b
+    def rounds_products(self) -> bool:
+        if self._rounds is None:
+            self._rounds = self.probe(self.product)
+        return self._rounds
 
-    def column_sums(self, a: Array) -> Array:
-        # CuPy's reductions add long runs in sequence, so do it in float64.
-        return a.sum(axis=-2, keepdims=True, dtype=np.float64).astype(a.dtype)
+    def leading_bits(self, a: Array) -> Array:
+        return (a.view(np.int32) & np.int32(ELEVEN_BITS)).view(np.float32)
+
+    def invert_lower(self, a: Array) -> Array:
+        if a.ndim > 2:
+            return super().invert_lower(a)
+        return cupyx.scipy.linalg.solve_triangular(a, self.eye(a.shape[-1], a.dtype), lower=True)

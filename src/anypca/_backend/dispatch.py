@@ -50,9 +50,9 @@ def _finder_for(x: Array) -> Callable[[Array], Backend]:
     if isinstance(x, np.ndarray | np.generic):
         return lambda _: NUMPY
     if compat.is_jax_array(x):
-        from anypca._backend.jax import JAX
+        from anypca._backend.jax import jax_backend
 
-        return lambda _: JAX
+        return jax_backend
     if compat.is_torch_array(x):
         from anypca._backend.torch import torch_backend
 
@@ -68,8 +68,8 @@ def _finder_for(x: Array) -> Callable[[Array], Backend]:
 def step(function: Callable[P, R]) -> Callable[P, R]:
     """Mark array code that reads no values, so that a backend may compile it as a whole.
 
-    It runs in the session of its first argument's backend. Arguments are arrays, floats, or
-    trees of them; anything else must be hashable, and is a constant of the compiled code.
+    The backend is that of the first argument. Arguments are arrays, floats, or trees of them;
+    anything else must be hashable, and is a constant of the compiled code.
     """
 
     @functools.wraps(function)

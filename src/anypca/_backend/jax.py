@@ -1,9 +1,11 @@
 """JAX: compiled steps, loops and branches under tracing, and arrays sharded by rows."""
 
 import contextlib
+import contextvars
+import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -12,9 +14,9 @@ import numpy as np
 from jax import lax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
+from anypca import _tuning
 from anypca._backend.portable import (
     FIRST_ORDER_ONLY,
-    MEGABYTE,
     Array,
     Backend,
     DType,
@@ -25,12 +27,28 @@ from anypca._backend.trees import Tree
 
 T = TypeVar("T")
 
+_MOST_PROGRAMS = 160  # Each takes about a megabyte. Those least recently used are dropped.
+_NARROWEST_FLIPPED = 256
+# A traced array has no device, so it gets the backend of the work that it is part of.
+_current: contextvars.ContextVar["JaxBackend | None"] = contextvars.ContextVar("jax", default=None)
+
+
+def jax_backend(a: Array) -> "JaxBackend":
+    if isinstance(a, jax.core.Tracer):
+        return _current.get() or _backend_for(jax.default_backend())
+    return _backend_for(next(iter(a.sharding.device_set)).platform)
+
+
+@functools.cache
+def _backend_for(platform: str) -> "JaxBackend":
+    return JaxBackend(platform)
+
 
 class Flipped(Tree):
     """Stands in for a transpose that is only ever cut into row blocks. XLA would copy it whole."""
 
     source: Array
-    ops = property(lambda self: JAX)
+    ops = property(lambda self: jax_backend(self.source))
     shape = property(lambda self: self.source.shape[::-1])
 
 
@@ -39,17 +57,19 @@ for kind in Tree.kinds:
 
 
 class JaxBackend(Backend):
-    """One backend serves all devices: JAX moves new arrays to where the data is committed."""
+    """One serves all devices of a platform: JAX moves new arrays to where the data is."""
 
-    compiles = loops_when_traced = True
+    loops_when_traced = True
 
-    def __init__(self) -> None:
+    def __init__(self, platform: str) -> None:
         super().__init__(jnp, None)
-        self.on_gpu = jax.default_backend() != "cpu"
-        self.block_bytes = 8 * MEGABYTE
-        if self.on_gpu:
+        self.platform, self.profile = platform, _tuning.JAX_CPU
+        if platform != "cpu":
             # A loop takes a block from each device's share at once, even if one device holds all.
-            self.block_bytes = self.most_block_bytes = 256 * MEGABYTE // jax.device_count()
+            share = _tuning.JAX_GPU.block_bytes // jax.device_count()
+            self.profile = dataclasses.replace(
+                _tuning.JAX_GPU, block_bytes=share, most_block_bytes=share
+            )
 
     @property
     def wide(self) -> DType:
@@ -80,20 +100,50 @@ class JaxBackend(Backend):
     def copy(self, a: Array) -> Array:
         return jnp.array(a)  # On the CPU an array may share a NumPy array's memory.
 
-    def flipped(self, a: Array) -> Array:
-        is_large = a.ndim == 2 and 4 * a.size > self.most_block_bytes
-        return Flipped(source=a) if is_large and a.shape[1] > max(2 * a.shape[0], 256) else a.mT
+    def rounded_to_float32(self, a: Array) -> Array:
+        # On a GPU, XLA would remove a round trip through float32.
+        return lax.reduce_precision(a, exponent_bits=8, mantissa_bits=23)
 
-    def session(self) -> contextlib.AbstractContextManager[Any]:
-        return jax.default_matmul_precision("highest")
+    def flipped(self, a: Array) -> Array:
+        is_large = a.ndim == 2 and 4 * a.size > self.profile.most_block_bytes
+        is_wide = a.shape[-1] > max(2 * a.shape[-2], _NARROWEST_FLIPPED)
+        return Flipped(source=a) if is_large and is_wide else a.mT
+
+    def sample(self, a: Array, count: int) -> Array:
+        # Rows taken across the devices' shares would gather them.
+        shards = _split_in_shards(a)
+        some = super().sample(shards, math.ceil(count / shards.shape[-3]))
+        return some.reshape(*a.shape[:-2], -1, a.shape[-1])
+
+    @contextlib.contextmanager
+    def session(self) -> Iterator[None]:
+        token = _current.set(self)
+        try:
+            with jax.default_matmul_precision("highest"):
+                yield
+        finally:
+            _current.reset(token)
 
     def run(self, function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
         leaves, structure = jax.tree.flatten((args, kwargs))
-        varies = [_is_array(leaf) or isinstance(leaf, float) for leaf in leaves]
-        variables = [leaf if flag else None for leaf, flag in zip(leaves, varies, strict=True)]
-        constants = tuple(None if flag else leaf for leaf, flag in zip(leaves, varies, strict=True))
+        variables = [leaf if _varies(leaf) else None for leaf in leaves]
+        constants = tuple(None if _varies(leaf) else leaf for leaf in leaves)
+        shapes = tuple(getattr(leaf, "shape", None) for leaf in variables)
         with self.session():
-            return _compiled(function)(variables, constants, structure)
+            return _program(function, structure, constants, shapes, self)(variables)
+
+    def in_float64(self, function: Callable[..., T], *args: Any) -> T:
+        is_traced = any(map(self.is_traced, jax.tree.leaves(args)))
+        if self.platform == "cpu" and not is_traced:
+            # The same memory and the same LAPACK, with nothing to compile.
+            return self._on_host(function, args)
+        wide = self.wide
+
+        def narrow(a: Any) -> Any:
+            return a.astype(wide) if _is_array(a) and self.is_float(a.dtype) else a
+
+        with jax.enable_x64(True):  # For this thread and this call alone.
+            return jax.tree.map(narrow, function(*args))
 
     def is_traced(self, a: Array) -> bool:
         return isinstance(a, jax.core.Tracer)
@@ -106,8 +156,15 @@ class JaxBackend(Backend):
             return lax.cond(jnp.all(flags), quick, safe)
         return super().unless(flags, quick, safe)
 
-    def repeat(self, advance: Callable[[T], T], state: T, finished: Callable[[T], Array]) -> T:
-        return lax.while_loop(lambda current: ~finished(current), advance, state)
+    def loop(self, advance: Callable[[T], T], state: T, is_done: Callable[[T], Array]) -> T:
+        if self.is_traced(is_done(state)):
+            return lax.while_loop(lambda current: ~is_done(current), advance, state)
+        return super().loop(advance, state, is_done)
+
+    def repeat(self, advance: Callable[[T], T], state: T, times: Array) -> T:
+        if self.is_traced(times):
+            return lax.fori_loop(0, times.astype(jnp.int32), lambda _, now: advance(now), state)
+        return super().repeat(advance, state, times)
 
     def may_differentiate(self, a: Array) -> bool:
         return self.is_traced(a)
@@ -150,17 +207,38 @@ class JaxBackend(Backend):
         shards = _for_each_shard(functools.partial(_scan_map, function, rows), operands, -3)
         return shards.reshape(*shards.shape[:-3], -1, shards.shape[-1])
 
+    def product(self, a: Array, b: Array) -> Array:
+        if a.dtype == jnp.float16:
+            return jnp.matmul(a, b, preferred_element_type=jnp.float32)
+        return a @ b
+
+    def rounds_products(self) -> bool:
+        return self._is_overridden
+
+    @functools.cached_property
+    def _is_overridden(self) -> bool:
+        """Only the environment can overrule the highest precision, so one probe will do."""
+        if self.platform == "cpu":
+            return False
+        with jax.ensure_compile_time_eval():
+            return self.probe(functools.partial(jnp.matmul, precision="highest"))
+
+    def leading_bits(self, a: Array) -> Array:
+        return lax.reduce_precision(lax.stop_gradient(a), exponent_bits=8, mantissa_bits=10)
+
     def column_sums(self, a: Array) -> Array:
         return a.sum(axis=-2, keepdims=True)  # Already summed as a tree.
 
     def pairwise(self, a: Array, b: Array, term: Callable[[Array], Array]) -> Array:
         return term(a[:, None, :] - b).sum(axis=-1)  # XLA fuses the large array away.
 
-    def is_definite(self, a: Array) -> bool:
-        return bool(self.holds(jnp.isfinite(jnp.linalg.cholesky(a))))
+    def invert_lower(self, a: Array) -> Array:
+        identity = jnp.broadcast_to(self.eye(a.shape[-1], a.dtype), a.shape)
+        return lax.linalg.triangular_solve(a, identity, left_side=True, lower=True)
 
     def factorise(self, name: str, a: Array, **options: Any) -> Any:
-        if name == "svd" and self.on_gpu:  # The default, Jacobi's method, is less accurate.
+        if name == "svd" and self.platform == "gpu":
+            # The default, Jacobi's method, is less accurate.
             return lax.linalg.svd(a, algorithm=lax.linalg.SvdAlgorithm.QR, **options)
         return super().factorise(name, a, **options)
 
@@ -183,9 +261,17 @@ def _is_array(leaf: object) -> bool:
     return isinstance(leaf, jax.Array)
 
 
-@functools.cache
-def _compiled(function: Callable[..., T]) -> Callable[..., T]:
-    def call(variables: list[Any], constants: tuple[Any, ...], structure: Any) -> T:
+def _varies(leaf: object) -> bool:
+    return isinstance(leaf, jax.Array | float)
+
+
+@functools.lru_cache(_MOST_PROGRAMS)
+def _program(
+    function: Callable[..., T], structure: Any, constants: tuple[Any, ...], *_: Any
+) -> Callable[[list[Any]], T]:
+    """A compiled function for each shape, since JAX frees programs only with their function."""
+
+    def call(variables: list[Any]) -> T:
         def evaluate(variables: list[Any]) -> T:
             leaves = [c if v is None else v for v, c in zip(variables, constants, strict=True)]
             args, kwargs = jax.tree.unflatten(structure, leaves)
@@ -195,7 +281,7 @@ def _compiled(function: Callable[..., T]) -> Callable[..., T]:
         return _with_auto_axes(evaluate, variables, placed) if placed else evaluate(variables)
 
     call.__name__ = function.__name__
-    return jax.jit(call, static_argnums=(1, 2))
+    return jax.jit(call)
 
 
 def _has_explicit_axes(a: Array) -> bool:
@@ -221,11 +307,13 @@ def _for_each_shard(loop: Callable[..., T], operands: Sequence[Array], axis: int
     """Run a loop on each device's share of the rows: a slice across shares would gather them."""
     if isinstance(operands[0], Flipped):
         return jax.tree.map(lambda a: jnp.expand_dims(a, axis), loop(*operands))
-    shards = math.gcd(operands[0].shape[-2], jax.device_count())
-    split = [
-        a.reshape(*a.shape[:-2], shards, -1, a.shape[-1]) if has_rows(a) else a for a in operands
-    ]
+    split = [_split_in_shards(a) if has_rows(a) else a for a in operands]
     return jax.vmap(loop, [-3 if has_rows(a) else None for a in operands], axis)(*split)
+
+
+def _split_in_shards(a: Array) -> Array:
+    shards = math.gcd(a.shape[-2], jax.device_count())
+    return a.reshape(*a.shape[:-2], shards, -1, a.shape[-1])
 
 
 def _cut(operands: Sequence[Array], start: Array, rows: int) -> list[Array]:
@@ -282,6 +370,3 @@ def _scan_map(function: Callable[..., Array], rows: int, *operands: Array) -> Ar
     # The last block overlaps the one before it, so that all have one shape.
     starts = jnp.minimum(jnp.arange(0, n, rows), n - rows)
     return lax.scan(fill, jnp.zeros((*like.shape[:-2], n, like.shape[-1]), like.dtype), starts)[0]
-
-
-JAX: JaxBackend = JaxBackend()

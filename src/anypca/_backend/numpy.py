@@ -1,23 +1,29 @@
 """NumPy: threads over row blocks, since its elementwise operations use one core."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
+from anypca import _tuning
 from anypca._backend import threads
-from anypca._backend.portable import MEGABYTE, PRODUCT_TERMS, SUM_TERMS, Array, Backend, DType
+from anypca._backend.portable import PRODUCT_TERMS, SUM_TERMS, Array, Backend, DType, add, fold
 
 T = TypeVar("T")
 
-_THREADED_BYTES = 128 * MEGABYTE
+_THREADED_JOB = 16 * _tuning.MEGABYTE  # Smaller data is done before threads would pay.
+_THREADED_MEMORY = 128 * _tuning.MEGABYTE  # The most that all threads' blocks may take.
 _LARGE_PRODUCT = 2**27  # Multiplications that are worth a second thread.
+_LARGE_CHOLESKY, _LARGE_FACTORISATION = 1500**2, 400**2  # Entries, likewise.
+_LONGEST_DIRECT_SUM = 8 * SUM_TERMS
+_LONGEST_COLUMN = 2048
 
 
 class NumpyBackend(Backend):
-    block_bytes = MEGABYTE
+    profile = _tuning.NUMPY
     wide = np.float64
 
     def is_float(self, dtype: DType) -> bool:
@@ -40,40 +46,47 @@ class NumpyBackend(Backend):
         return bool(flags.all())
 
     def working_on(self, size: int) -> contextlib.AbstractContextManager[Any]:
-        return threads.taken() if size > 16 * MEGABYTE else contextlib.nullcontext()
+        return threads.taken() if size > _THREADED_JOB else contextlib.nullcontext()
 
     def even_rows(self, n: int, most: int) -> int:
         team = threads.available()
         blocks = team * math.ceil(n / most / team)
         return min(most, SUM_TERMS * math.ceil(n / blocks / SUM_TERMS))
 
-    def spread_over_threads(
-        self, work: Callable[[Sequence[Any]], T], items: Sequence[Any], item_bytes: int
-    ) -> list[T]:
+    def reduce_items(
+        self,
+        function: Callable[[Any], T],
+        items: Sequence[Any],
+        item_bytes: int,
+        combine: Callable[[T, T], T] = add,
+    ) -> T:
         if len(items) < 4:
-            return [work(items)]
+            return fold(items, function, combine)
         with threads.taken():
             count = min(threads.available(), len(items) // 2)
-            if count * item_bytes > _THREADED_BYTES:
-                return [work(items)]
-            return threads.run(lambda part: work(items[part]), len(items), count)
+            if count == 1 or count * item_bytes > _THREADED_MEMORY:
+                return fold(items, function, combine)
+            work = functools.partial(fold, combine=combine)
+            return functools.reduce(combine, threads.run(work, items, function, count))
 
-    def matmul(self, a: Array, b: Array) -> Array:
+    def product(self, a: Array, b: Array) -> Array:
         if threads.available() == 1 or a.size * b.shape[-1] < _LARGE_PRODUCT:
             return a @ b
         with threads.lent():
             return a @ b
 
+    matmul = product
+
     def gram(self, a: Array) -> Array:
         width = a.shape[-1]
         if a.ndim > 2 or width % 256 or len(a) > 2 * PRODUCT_TERMS:
-            return super().gram(a)
+            return self.inner(a, a)
         # NumPy mirrors the triangle, which thrashes the cache if the rows are 2^k bytes apart.
         with threads.lent():
             return np.matmul(a.T, a, out=np.empty((width, width + 16), a.dtype)[:, :width])
 
     def factorise(self, name: str, a: Array, **options: Any) -> Any:
-        is_large = a.size > (1500 if name == "cholesky" else 400) ** 2
+        is_large = a.size > (_LARGE_CHOLESKY if name == "cholesky" else _LARGE_FACTORISATION)
         with threads.lent() if is_large else contextlib.nullcontext():
             return getattr(np.linalg, name)(a, **options)
 
@@ -84,7 +97,7 @@ class NumpyBackend(Backend):
         n = a.shape[-2]
         if a.ndim > 2 or not (a.flags.c_contiguous or _has_short_columns(a)):
             return super().column_sums(a)
-        if n <= 8 * SUM_TERMS or _has_short_columns(a):
+        if n <= _LONGEST_DIRECT_SUM or _has_short_columns(a):
             return np.ones((1, n), a.dtype) @ a  # BLAS is several times as quick as `sum`.
         pieces, rest = self._pieces(a, n // SUM_TERMS)
         total = np.ones(len(pieces), a.dtype) @ pieces.reshape(len(pieces), -1)
@@ -95,7 +108,7 @@ class NumpyBackend(Backend):
         n = a.shape[-2]
         if _has_short_columns(a):
             return np.vecdot(a.mT, b.mT)[..., None, :]
-        if n <= 8 * SUM_TERMS:
+        if n <= _LONGEST_DIRECT_SUM:
             return np.einsum("...ij,...ij->...j", a, b)[..., None, :]
         (a_pieces, a_rest), (b_pieces, b_rest) = (self._pieces(m, n // SUM_TERMS) for m in (a, b))
         total = self.column_sums(np.einsum("...kij,...kij->...ij", a_pieces, b_pieces))
@@ -104,19 +117,13 @@ class NumpyBackend(Backend):
     def exp(self, scratch: Array) -> Array:
         return np.exp(scratch, out=scratch)
 
-    def is_definite(self, a: Array) -> bool:
-        try:
-            return self.holds(np.isfinite(self.factorise("cholesky", a.T)[-1, -1]))
-        except np.linalg.LinAlgError:
-            return False
-
     def _triangle(self, a: Array) -> Array:
         return self.factorise("qr", a, mode="r")
 
 
 def _has_short_columns(a: np.ndarray) -> bool:
     """BLAS sums a contiguous column in many lanes at once, so each lane's sum stays short."""
-    return a.strides[-2] == a.itemsize and a.shape[-2] <= 2048
+    return a.strides[-2] == a.itemsize and a.shape[-2] <= _LONGEST_COLUMN
 
 
 NUMPY = NumpyBackend(np, "cpu")

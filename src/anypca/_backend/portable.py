@@ -8,30 +8,37 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
+from anypca import _tuning
+
 Array: TypeAlias = Any
 DType: TypeAlias = Any
 T = TypeVar("T")
 
-MEGABYTE = 2**20
 # Rounding in a sum grows with its length, so longer sums are cut into pieces.
 PRODUCT_TERMS = 4096
 SUM_TERMS = 32
+FOLD_TERMS = 16
+ROUNDED_TERMS = 1024  # Tensor cores truncate, so their sums fall short in proportion to the length.
+MOST_PANELS = 4  # More would save few operations, and read the data more often.
+PROBE = 1 + 2.0**-16  # float32 holds this, and TF32 does not.
+ELEVEN_BITS = -(2**13)  # A mask for the bits of a float32.
 FIRST_ORDER_ONLY = "a fit has first derivatives only; stop its gradient to differentiate twice"
 
 
 def add(first: Any, second: Any) -> Any:
     """The sum of two arrays or tuples of arrays. It may overwrite `first`."""
     if isinstance(first, tuple):
-        return tuple(map(add, first, second))
-    first += second
+        return getattr(first, "_make", tuple)(map(add, first, second))
+    if first is not None:
+        first += second
     return first
 
 
 def fold(items: Sequence[Any], evaluate: Callable[[Any], T], combine: Callable[[T, T], T]) -> T:
     """Combine the values of all items as a shallow tree, holding few of them at a time."""
-    if len(items) <= 16:
+    if len(items) <= FOLD_TERMS:
         return functools.reduce(combine, map(evaluate, items))
-    size = math.ceil(len(items) / 16)
+    size = math.ceil(len(items) / FOLD_TERMS)
     groups = (items[start : start + size] for start in range(0, len(items), size))
     return functools.reduce(combine, (fold(group, evaluate, combine) for group in groups))
 
@@ -44,12 +51,8 @@ def has_rows(operand: Array) -> bool:
 class Backend:
     """An array library on one device. Subclasses replace what they can do better."""
 
-    on_gpu = False
-    compiles = False  # Whether each new shape costs a compilation.
+    profile = _tuning.PORTABLE
     loops_when_traced = False
-    block_bytes = 2 * MEGABYTE  # Stays in cache between the operations on it.
-    most_block_bytes = 48 * MEGABYTE
-    product_rows = 256  # Enough for a quick product, yet in cache for a second one.
 
     def __init__(self, xp: Any, device: Any) -> None:
         self.xp = xp
@@ -107,12 +110,11 @@ class Backend:
 
     def describe(self, a: Array) -> str:
         library = self.xp.__name__.removeprefix("array_api_compat.").split(".")[0]
-        dtype = f"float{8 * self.itemsize(a.dtype)}"
-        return (
-            f"{library} {dtype} on {a.device}"
-            if self.on_gpu and self.device
-            else f"{library} {dtype}"
-        )
+        return f"{library} float{8 * self.itemsize(a.dtype)}"
+
+    def rounded_to_float32(self, a: Array) -> Array:
+        """The part of `a` that float32 can hold, in the dtype of `a`."""
+        return self.cast(self.cast(a, self.xp.float32), a.dtype)
 
     def copy(self, a: Array) -> Array:
         return self.xp.asarray(a, copy=True)
@@ -121,9 +123,10 @@ class Backend:
         """aᵀ, to be read in row blocks."""
         return a.mT
 
-    def compact(self, a: Array) -> Array:
-        """`a`, ready to be used in several products."""
-        return a
+    def sample(self, a: Array, count: int) -> Array:
+        """About `count` evenly spaced rows."""
+        n = a.shape[-2]
+        return a[..., 0 : n : max(n // count, 1), :]
 
     def eye(self, size: int, dtype: DType) -> Array:
         return self.xp.eye(size, dtype=dtype, device=self.device)
@@ -143,8 +146,40 @@ class Backend:
         return np.errstate(all="ignore")
 
     def run(self, function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
-        with self.session():
-            return function(*args, **kwargs)
+        """Call a function that is marked as a `step`."""
+        return function(*args, **kwargs)
+
+    def in_float64(self, function: Callable[..., T], *args: Any) -> T:
+        """Call a function of small arrays where float64 exists: here, or else on the host.
+
+        The arguments keep their dtypes. Floats in the result come back in `self.wide`.
+        """
+        if self.wide != self.xp.float32:
+            return function(*args)
+        return self._on_host(function, args)
+
+    @property
+    def host(self) -> "Backend":
+        from anypca._backend.numpy import NUMPY
+
+        return NUMPY
+
+    def _on_host(self, function: Callable[..., T], args: tuple[Any, ...]) -> T:
+        from anypca._backend.trees import map_arrays
+
+        host = self.host
+
+        def move(a: Array, source: Backend, target: Backend, dtype: DType) -> Array:
+            is_float = source.is_float(a.dtype)
+            return target.adopt(a, source, dtype if is_float else target.xp.bool)
+
+        def to_host(a: Array) -> Array:
+            is_single = a.dtype == self.xp.float32
+            return move(a, self, host, host.xp.float32 if is_single else host.wide)
+
+        with host.session():
+            result = function(*map_arrays(to_host, args))
+        return map_arrays(lambda a: move(a, host, self, self.wide), result)
 
     def is_traced(self, a: Array) -> bool:
         """Whether the values of `a` cannot be read."""
@@ -154,6 +189,10 @@ class Backend:
         """Whether a compiler is reading this Python code, so that reading a value would stop it."""
         return False
 
+    def read(self, a: Array) -> Array:
+        """`a` in NumPy, or as it is under tracing: one wait for several decisions."""
+        return a if self.is_traced(a) else self.to_numpy(a)
+
     def holds(self, flags: Array) -> bool | None:
         """Whether all flags are set, or None under tracing. This waits for the device."""
         return None if self.is_traced(flags) else bool(self.xp.all(flags))
@@ -162,12 +201,17 @@ class Backend:
         """`safe()`, unless all flags are known to be set."""
         return quick() if self.holds(flags) else safe()
 
-    def repeat(self, advance: Callable[[T], T], state: T, finished: Callable[[T], Array]) -> T:
-        """A loop on traced values, for a backend that `loops_when_traced`."""
-        raise ValueError(
-            "solver='randomized' repeats until the values converge, which this kind of tracing "
-            "does not allow; use solver='auto'"
-        )
+    def loop(self, advance: Callable[[T], T], state: T, is_done: Callable[[T], Array]) -> T:
+        """Advance a state until it is done."""
+        while not self.holds(is_done(state)):
+            state = advance(state)
+        return state
+
+    def repeat(self, advance: Callable[[T], T], state: T, times: Array) -> T:
+        """Advance a state a number of times that depends on the data."""
+        for _ in range(int(times)):
+            state = advance(state)
+        return state
 
     def may_differentiate(self, a: Array) -> bool:
         return False
@@ -184,7 +228,8 @@ class Backend:
 
     def block_rows(self, row_bytes: int, least: int = 1) -> int:
         """Rows in a block: what fits the cache, or `least` as far as working memory allows."""
-        rows = max(self.block_bytes // row_bytes, min(least, self.most_block_bytes // row_bytes))
+        most = self.profile.most_block_bytes // row_bytes
+        rows = max(self.profile.block_bytes // row_bytes, min(least, most))
         return rows - rows % SUM_TERMS if rows > SUM_TERMS else max(rows, 1)
 
     def even_rows(self, n: int, most: int) -> int:
@@ -205,12 +250,6 @@ class Backend:
         """The context for a whole job on data of `size` bytes."""
         return contextlib.nullcontext()
 
-    def spread_over_threads(
-        self, work: Callable[[Sequence[Any]], T], items: Sequence[Any], item_bytes: int
-    ) -> list[T]:
-        """The results of `work` on consecutive shares of the items."""
-        return [work(items)]
-
     def reduce_items(
         self,
         function: Callable[[Any], T],
@@ -219,8 +258,7 @@ class Backend:
         combine: Callable[[T, T], T] = add,
     ) -> T:
         """Combine `function` over items that each need about `item_bytes` of working memory."""
-        work = functools.partial(fold, evaluate=function, combine=combine)
-        return functools.reduce(combine, self.spread_over_threads(work, items, item_bytes))
+        return fold(items, function, combine)
 
     def reduce_blocks(
         self,
@@ -251,12 +289,11 @@ class Backend:
         result = self.xp.empty(shape, dtype=first.dtype, device=self.device)
         result[..., :rows, :] = first
 
-        def fill(indices: Sequence[int]) -> None:
-            for i in indices:
-                result[..., i * rows : min((i + 1) * rows, n), :] = function(*blocks[i]())
+        def fill(i: int) -> None:
+            result[..., i * rows : min((i + 1) * rows, n), :] = function(*blocks[i]())
 
         block_bytes = max(_block_bytes(operands[0], rows), _block_bytes(first, rows))
-        self.spread_over_threads(fill, range(1, len(blocks)), block_bytes)
+        self.reduce_items(fill, range(1, len(blocks)), block_bytes, combine=lambda *_: None)
         return result
 
     def can_assemble(self, block: Array) -> bool:
@@ -265,21 +302,77 @@ class Backend:
 
     # Sums and products
 
+    def subtract(self, x: Array, origin: Array) -> Array:
+        """x - origin, as a new array of the origin's dtype."""
+        return self.cast(x, origin.dtype) - origin
+
+    def product(self, a: Array, b: Array) -> Array:
+        """The library's own a·b, which may round its operands."""
+        return a @ b
+
+    def rounds_products(self) -> bool:
+        """Whether `product` keeps only eleven bits of float32 operands, as TF32 does."""
+        return False
+
+    def leading_bits(self, a: Array) -> Array:
+        """The first eleven bits of each float32, with no gradient."""
+        raise NotImplementedError
+
     def matmul(self, a: Array, b: Array) -> Array:
         """a·b at the full precision of the dtype, whatever the library's settings."""
-        return a @ b
+        if a.dtype == self.xp.float32 and self.rounds_products():
+            return self._inner_in_parts(a.mT, b)
+        return self.product(a, b)
 
     def inner(self, a: Array, b: Array) -> Array:
         """aᵀ·b, accurate however many rows there are."""
-        if a.shape[-2] <= 2 * PRODUCT_TERMS:
-            return self.matmul(a.mT, b)
-        (a_pieces, a_rest), (b_pieces, b_rest) = (self._pieces(m, PRODUCT_TERMS) for m in (a, b))
-        total = self.xp.sum(self.matmul(a_pieces.mT, b_pieces), axis=-3)
-        return total if a_rest is None else total + self.matmul(a_rest.mT, b_rest)
+        if a.dtype == self.xp.float32 and self.rounds_products():
+            return self._inner_in_parts(a, b)
+        return self._inner_in_pieces(a, b, PRODUCT_TERMS)
 
     def gram(self, a: Array) -> Array:
-        """aᵀ·a."""
-        return self.inner(a, a)
+        """aᵀ·a. Half-precision operands give a float32 result."""
+        *stack, rows, width = a.shape
+        is_long = rows >= width and not stack
+        narrowest = max(self.profile.panel_width, width // MOST_PANELS)
+        return self._gram_by_halves(a, narrowest if is_long else math.inf)
+
+    def _gram_by_halves(self, a: Array, narrowest: float) -> Array:
+        concat, middle = self.xp.concat, a.shape[-1] // 2
+        if middle < narrowest:
+            return self.inner(a, a)
+        left, right = a[:, :middle], a[:, middle:]
+        across = self.inner(left, right)
+        top = concat([self._gram_by_halves(left, narrowest), across], axis=1)
+        bottom = concat([across.mT, self._gram_by_halves(right, narrowest)], axis=1)
+        return concat([top, bottom])
+
+    def _inner_in_pieces(self, a: Array, b: Array, terms: int) -> Array:
+        if a.shape[-2] <= 2 * terms:
+            return self.product(a.mT, b)
+        (a_pieces, a_rest), (b_pieces, b_rest) = (self._pieces(m, terms) for m in (a, b))
+        total = self.xp.sum(self.product(a_pieces.mT, b_pieces), axis=-3)
+        return total if a_rest is None else total + self.product(a_rest.mT, b_rest)
+
+    def _inner_in_parts(self, a: Array, b: Array) -> Array:
+        """aᵀ·b from high and low parts, which multiply exactly even when products are rounded.
+
+        See Fasi and others, "Matrix multiplication in multiword arithmetic" (2023).
+        """
+        # The pieces' results should take no more room than the operands.
+        terms = min(max(ROUNDED_TERMS, min(a.shape[-1], b.shape[-1])), PRODUCT_TERMS)
+        inner = functools.partial(self._inner_in_pieces, terms=terms)
+        a_high = self.leading_bits(a)
+        if b is a:
+            across = inner(a_high, a - a_high)
+            return inner(a_high, a_high) + (across + across.mT)
+        b_high = self.leading_bits(b)
+        return inner(a_high, b_high) + (inner(a_high, b - b_high) + inner(a - a_high, b))
+
+    def probe(self, product: Callable[[Array, Array], Array], size: int = 64) -> bool:
+        """Whether a product rounds its float32 operands, whatever has caused that."""
+        operand = self.xp.full((size, size), PROBE, dtype=self.xp.float32, device=self.device)
+        return bool(product(operand, self.eye(size, operand.dtype))[0, 0] != PROBE)
 
     def column_sums(self, a: Array) -> Array:
         """The sums down the columns as a row, accurate however many rows there are."""
@@ -319,9 +412,16 @@ class Backend:
         """Call the function `name` of the standard's linear algebra extension."""
         return getattr(self.xp.linalg, name)(a, **options)
 
-    def is_definite(self, a: Array) -> bool:
-        """Whether a symmetric matrix is positive definite. This waits for the device."""
-        return bool(self.holds(self.factorise("eigvalsh", a) > 0))
+    def cholesky(self, a: Array) -> Array:
+        """The lower factor L of a = L·Lᵀ, or NaN if `a` is not positive definite."""
+        try:
+            return self.factorise("cholesky", a)
+        except np.linalg.LinAlgError:
+            return a * math.nan
+
+    def invert_lower(self, a: Array) -> Array:
+        """The inverse of a lower triangular matrix."""
+        return self.factorise("inv", a)
 
     def triangle(self, a: Array) -> Array:
         """The R of a QR factorisation, accurate however many rows there are."""
@@ -339,4 +439,5 @@ class Backend:
 
 def _block_bytes(a: Array, rows: int) -> int:
     itemsize = max(4, getattr(a.dtype, "itemsize", 8))
-    return itemsize * rows * math.prod(a.shape) // a.shape[-2]
+    entries = getattr(a, "stored_entries", math.prod(a.shape))
+    return itemsize * rows * entries // a.shape[-2]

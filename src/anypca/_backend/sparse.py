@@ -1,6 +1,7 @@
-"""One small interface over the sparse matrices of SciPy, CuPy and torch."""
+"""The sparse matrices of SciPy, CuPy and torch, made to look enough like dense ones."""
 
 import functools
+import math
 import sys
 from typing import Any, Self
 
@@ -8,6 +9,11 @@ import array_api_compat as compat
 
 from anypca._backend.dispatch import backend_of
 from anypca._backend.portable import Array, Backend, DType
+
+# A sparse product adds in sequence, and in float32 a longer sum could miss the tolerance.
+_LONGEST_SUM = 2048
+# Each block returns a row for each column, which is cheap only beside this many entries in each.
+_ENTRIES_PER_COLUMN = 4
 
 
 def is_sparse(x: object) -> bool:
@@ -26,13 +32,21 @@ def as_csr(x: Any) -> "Csr":
         return Csr.of(x)
 
 
+def arithmetic_of(matrix: Any) -> Any:
+    """What has `matmul`, `inner`, `gram`, `column_sums` and `column_dots` for this matrix."""
+    return type(matrix) if isinstance(matrix, Csr) else backend_of(matrix)
+
+
 def _module_of(x: object) -> Any:
     modules = (sys.modules.get(name) for name in ("scipy.sparse", "cupyx.scipy.sparse"))
     return next((module for module in modules if module and module.issparse(x)), None)
 
 
 class Csr:
-    """Compressed sparse rows, multiplied by SciPy or by CuPy's copy of its interface."""
+    """Compressed sparse rows, multiplied by SciPy or by CuPy's copy of its interface.
+
+    Blocks, transposes and conversions are kept, since each pass of a fit asks for the same ones.
+    """
 
     ndim = 2
 
@@ -44,6 +58,7 @@ class Csr:
         self.columns = columns
         self.starts = starts
         self.shape = shape
+        self._kept: dict[Any, Self] = {}
 
     @classmethod
     def of(cls, x: Any) -> Self:
@@ -61,61 +76,118 @@ class Csr:
     def dtype(self) -> DType:
         return self.data.dtype
 
+    @property
+    def stored_entries(self) -> int:
+        return self.data.shape[0]
+
+    @property
+    def filled(self) -> float:
+        """The share of the entries that are stored, counting one more in each row."""
+        return (self.stored_entries + self.shape[0]) / max(math.prod(self.shape), 1)
+
+    @property
+    def product_rows(self) -> int:
+        """The rows of a block for thin products."""
+        least = max(_LONGEST_SUM, self.ops.profile.sparse_rows)
+        return max(least, math.ceil(_ENTRIES_PER_COLUMN / self.filled))
+
     @functools.cached_property
     def native(self) -> Any:
         return self.library.csr_matrix((self.data, self.columns, self.starts), shape=self.shape)
 
-    def like(self, data: Array, columns: Array, starts: Array, shape: tuple[int, int]) -> Self:
-        return type(self)(self.library, data, columns, starts, shape)
-
-    def with_data(self, data: Array) -> Self:
-        return self.like(data, self.columns, self.starts, self.shape)
-
-    def row_blocks(self, rows: int) -> list[Self]:
-        n, d = self.shape
-        if n <= rows:
-            return [self]
-        edges = self.ops.to_numpy(self.starts).tolist()
-        blocks = []
-        for start in range(0, n, rows):
-            stop = min(start + rows, n)
-            entries = slice(edges[start], edges[stop])
-            starts = self.starts[start : stop + 1] - edges[start]
-            blocks.append(
-                self.like(self.data[entries], self.columns[entries], starts, (stop - start, d))
-            )
-        return blocks
-
-    def entry_rows(self) -> Array:
-        """The row of each stored entry."""
-        entries = self.ops.arange(self.data.shape[0], self.starts.dtype)
-        return self.ops.xp.searchsorted(self.starts, entries, side="right") - 1
-
-    def times(self, dense: Array) -> Array:
-        return self.native @ dense
-
-    def transposed_times(self, dense: Array) -> Array:
-        return self.native.T @ dense
-
-    def transposed(self) -> Self:
+    @functools.cached_property
+    def mT(self) -> Self:
         with self.ops.session():
             return self.of(self.native.T)
 
-    def plus(self, other: Self) -> Self:
-        return self.of(self.native + other.native)
+    def __getitem__(self, index: tuple[Any, slice, slice]) -> Self:
+        """`x[..., start:stop, :]`."""
+        start, stop = index[1].start, index[1].stop
+        if (start, stop) not in self._kept:
+            first, last = int(self.starts[start]), int(self.starts[stop])
+            entries = self.data[first:last], self.columns[first:last]
+            starts, shape = self.starts[start : stop + 1] - first, (stop - start, self.shape[1])
+            self._kept[start, stop] = type(self)(self.library, *entries, starts, shape)
+        return self._kept[start, stop]
 
-    def gram(self) -> Array:
-        if not self.ops.on_gpu:
-            return self._sparse_gram()
-        # cuSPARSE holds all the terms of a product of two sparse matrices at once.
-        blocks = self.row_blocks(self.ops.block_rows(8 * self.shape[1]))
-        return self.ops.reduce_items(lambda b: b.transposed_times(b.dense()), blocks, 0)
+    def astype(self, dtype: DType) -> Self:
+        if dtype == self.dtype:
+            return self
+        if dtype not in self._kept:
+            self._kept[dtype] = self.with_data(self.ops.cast(self.data, dtype))
+        return self._kept[dtype]
 
-    def _sparse_gram(self) -> Array:
-        return (self.native.T @ self.native).toarray()
+    def with_data(self, data: Array) -> Self:
+        return type(self)(self.library, data, self.columns, self.starts, self.shape)
+
+    def entry_rows(self) -> Array:
+        """The row of each stored entry."""
+        entries = self.ops.arange(self.stored_entries, self.starts.dtype)
+        return self.ops.xp.searchsorted(self.starts, entries, side="right") - 1
+
+    def at_entries(self, vector: Array) -> Array:
+        """A row or a column, broadcast to the stored entries."""
+        take = self.ops.xp.take
+        if vector.shape == (1, self.shape[1]):
+            return take(vector[0, :], self.columns)
+        return take(vector[:, 0], self.entry_rows())
+
+    def __mul__(self, vector: Array) -> Self:
+        return self.with_data(self.data * self.at_entries(vector))
+
+    def __truediv__(self, vector: Array) -> Self:
+        return self.with_data(self.data / self.at_entries(vector))
+
+    def __sub__(self, vector: Array) -> Self:
+        """Less a row or a column. Wherever that is not zero, the matrix fills in."""
+        xp, (n, d) = self.ops.xp, self.shape
+        if self.ops.holds(vector == 0):
+            return self
+        if vector.shape != (1, d):
+            return (self.mT - vector.mT).mT
+        (columns,) = xp.nonzero(vector[0, :])
+        entries = xp.tile(-xp.take(vector[0, :], columns), (n,)), xp.tile(columns, (n,))
+        starts = self.ops.arange(n + 1) * columns.shape[0]
+        return self._plus(type(self)(self.library, *entries, starts, self.shape))
 
     def dense(self) -> Array:
         return self.native.toarray()
+
+    # The arithmetic that a backend has for dense matrices
+
+    def matmul(self, dense: Array) -> Array:
+        return self.native @ dense
+
+    def inner(self, dense: Array) -> Array:
+        ops = self.ops
+        dtype = ops.wide if self.shape[0] > _LONGEST_SUM else self.dtype
+        return ops.cast(self.astype(dtype)._transposed_times(ops.cast(dense, dtype)), self.dtype)
+
+    def column_sums(self) -> Array:
+        ones = self.ops.xp.ones((self.shape[0], 1), dtype=self.dtype, device=self.ops.device)
+        return self.inner(ones).mT
+
+    def column_dots(self, other: Any) -> Array:
+        if other is self:
+            return self.with_data(self.data * self.data).column_sums()
+        return self.inner(self.ops.copy(other)).mT
+
+    def gram(self) -> Array:
+        ops = self.ops
+        if ops.profile.quick_float64:
+            return self._sparse_gram()
+        # cuSPARSE holds all the terms of a product of two sparse matrices at once.
+        rows = ops.block_rows(8 * self.shape[1])
+        return ops.reduce_blocks(lambda block: block.inner(block.dense()), [self], rows)
+
+    def _transposed_times(self, dense: Array) -> Array:
+        return self.native.T @ dense
+
+    def _plus(self, other: Self) -> Self:
+        return self.of(self.native + other.native)
+
+    def _sparse_gram(self) -> Array:
+        return (self.native.T @ self.native).toarray()
 
 
 class TorchCsr(Csr):
@@ -134,22 +206,18 @@ class TorchCsr(Csr):
         )
 
     @functools.cached_property
-    def _flipped(self) -> Any:
-        return self.transposed().native  # torch would convert it on every product.
-
-    def transposed_times(self, dense: Array) -> Array:
-        return self._flipped @ dense
-
-    def transposed(self) -> Self:
+    def mT(self) -> Self:
         return self.of(self.native.mT)
-
-    def plus(self, other: Self) -> Self:
-        return self.of(self.native.to_sparse_coo() + other.native.to_sparse_coo())
-
-    def _sparse_gram(self) -> Array:
-        return self.library.sparse.mm(
-            *(m.to_sparse_coo() for m in (self._flipped, self.native))
-        ).to_dense()
 
     def dense(self) -> Array:
         return self.native.to_dense()
+
+    def _transposed_times(self, dense: Array) -> Array:
+        return self.mT.native @ dense  # torch would convert its own transpose on every product.
+
+    def _plus(self, other: Self) -> Self:
+        return self.of(self.native.to_sparse_coo() + other.native.to_sparse_coo())
+
+    def _sparse_gram(self) -> Array:
+        factors = (matrix.native.to_sparse_coo() for matrix in (self.mT, self))
+        return self.library.sparse.mm(*factors).to_dense()

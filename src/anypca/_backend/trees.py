@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
 from anypca._backend.dispatch import backend_of, is_array
+from anypca._backend.portable import Backend
 
 T = TypeVar("T")
 
@@ -23,6 +24,11 @@ class Tree:
     def __init_subclass__(cls) -> None:
         dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)(cls)
         Tree.kinds.append(cls)
+
+    @property
+    def ops(self) -> Backend:
+        """The backend of the first field."""
+        return backend_of(next(iter(vars(self).values())))
 
     def _replace(self, **changes: Any) -> Self:
         copy = object.__new__(type(self))

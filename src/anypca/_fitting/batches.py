@@ -2,70 +2,64 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, Self, TypeVar
 
-from anypca._backend import Array, Backend, DType, backend_of, is_array, step
+from anypca._backend import Array, Backend, backend_of, is_array, map_arrays, step
 from anypca._backend.sparse import Csr
+from anypca._data.rows import Rows, row_bytes
 from anypca._input.data import Data
-from anypca._input.features import FeatureAxis, Features
+from anypca._input.features import FeatureAxis, Features, list_names
 from anypca._input.finite import refuse_non_finite
 from anypca._input.frames import is_frame
 from anypca._input.weights import check_same_index, read_weights
-from anypca._view.base import Samples
-from anypca._view.dense import DenseSamples
-from anypca._view.sparse import SparseSamples
+
+T = TypeVar("T")
+
+_MOST_ALIKE = 3  # A loader's item may hold this many arrays of one shape: views, or a target.
+_PROGRESS_DELAY = 2  # Seconds.
 
 
 @dataclasses.dataclass(frozen=True)
 class Batch:
-    x: Array  # (n, d), dense or a `Csr`, with no gradient.
-    weights: Array | None
-    count: float
-    used: int  # Rows of nonzero weight.
-    dtype: DType  # That of the model.
+    rows: Rows  # With no gradient.
+    used: int  # Rows of nonzero weight, or all the rows where that cannot be read.
     features: Features
 
     @property
     def ops(self) -> Backend:
-        return backend_of(self.x)
+        return self.rows.ops
 
     @property
     def width(self) -> int:
-        return self.x.shape[1]
-
-    def samples(self) -> Samples:
-        if isinstance(self.x, Csr):
-            return SparseSamples(self.x, self.weights, self.count, self.dtype)
-        return DenseSamples(x=self.x, weights=self.weights, count=self.count, dtype=self.dtype)
+        return self.rows.shape[-1]
 
     def refuse_non_finite(self) -> None:
-        refuse_non_finite(self.x, self.weights, self.features.names)
+        refuse_non_finite(self.rows.x, self.rows.weights, self.features.names)
 
     def checked(self) -> Self:
-        ops = self.ops
+        ops, x = self.ops, self.rows.x
         with ops.session():
-            if self.count and (isinstance(self.x, Csr) or not ops.holds(_is_finite(self.x))):
+            if self.used and (isinstance(x, Csr) or not ops.holds(_has_finite_sums(x))):
                 self.refuse_non_finite()
         return self
 
 
 @step
-def _is_finite(x: Array) -> Array:
+def _has_finite_sums(x: Array) -> Array:
     ops = backend_of(x)
-    xp = ops.xp
-
-    def check(block: Array) -> Array:
-        block = ops.cast(block, ops.precision(x.dtype))
-        return xp.isfinite(xp.max(block)) & xp.isfinite(xp.min(block))
-
-    return ops.reduce_blocks(
-        check, [x], ops.block_rows(4 * x.shape[1], least=x.shape[0]), xp.logical_and
-    )
+    dtype = ops.precision(x.dtype)
+    rows = ops.block_rows(row_bytes(x, dtype), least=x.shape[-2])
+    sums = ops.reduce_blocks(lambda block: ops.column_sums(ops.cast(block, dtype)), [x], rows)
+    return ops.xp.isfinite(sums)
 
 
 def read_batch(
-    x: Any, weights: Any, feature_axis: FeatureAxis, wanted: Features | None = None
+    x: Any,
+    weights: Any,
+    feature_axis: FeatureAxis,
+    wanted: Features | None = None,
+    stacked: bool = False,
 ) -> Batch:
     data = Data(x, wanted, feature_axis=feature_axis)
     if wanted is not None and data.xarray is not None:
@@ -73,61 +67,103 @@ def read_batch(
     if data.is_lazy:
         raise TypeError("a batch must be in memory; pass a Dask array to fit instead")
     check_same_index(data, weights)
-    rows, ops = data.samples(feature_axis), data.ops
-    shape = tuple(rows.shape[:-1])
+    x, ops = data.samples(feature_axis, stacked), data.ops
+    shape, stack = tuple(x.shape[:-1]), tuple(x.shape[:-2]) if stacked else ()
     with ops.session():
-        read = read_weights(weights, shape, (), ops, data.precision)
+        read = read_weights(weights, shape, stack, ops, data.precision)
         if not data.is_sparse:
-            rows = ops.xp.reshape(ops.stop_gradient(rows), (math.prod(shape), rows.shape[-1]))
-        values = None if read.values is None else ops.beside(ops.stop_gradient(read.values), rows)
-    features = data.features(feature_axis)
-    return Batch(rows, values, float(read.least), read.used, data.precision, features)
+            n = math.prod(shape[len(stack) :])
+            x = ops.xp.reshape(x, (*stack, n, x.shape[-1]))
+        rows = Rows(x=x, weights=read.values, count=read.count, dtype=data.precision)
+        rows = ops.beside(map_arrays(ops.stop_gradient, rows), x)
+    return Batch(rows, read.used, data.features(feature_axis, stacked))
 
 
+@dataclasses.dataclass(frozen=True)
 class Stream:
     """The user's batches, read and checked. Empty ones are left out."""
 
-    def __init__(
-        self,
-        items: Iterable[Any],
-        weights: Callable[[Any], Any] | None = None,
-        feature_axis: FeatureAxis = None,
-        progress: bool | None = None,
-    ) -> None:
-        if is_frame(items) or (is_array(items) and items.ndim <= 2):  # type: ignore[attr-defined]
+    items: Iterable[Any]
+    weights: Callable[[Any], Any] | None = None
+    feature_axis: FeatureAxis = None
+    progress: bool | None = None
+    select: Callable[[Any], Any] | None = None
+    stacked: bool = False
+
+    def __post_init__(self) -> None:
+        items: Any = self.items
+        if is_frame(items) or (is_array(items) and items.ndim <= 2):
             raise TypeError("batches must be an iterable of arrays; pass a single array to fit")
-        if weights is not None and not callable(weights):
+        if self.weights is not None and not callable(self.weights):
             raise TypeError("weights must be a function from a batch to the weights of its rows")
-        self.items, self.weights = items, weights
-        self.feature_axis, self.progress = feature_axis, progress
+        if self.select is not None and not callable(self.select):
+            raise TypeError("select must be a function from a batch to its array")
 
     def __iter__(self) -> Iterator[Batch]:
-        from tqdm import tqdm
+        first: _Layout | None = None
+        for index, item in enumerate(with_progress(self.items, self.progress, "batch")):
+            try:
+                batch = self._read(item, first)
+            except (TypeError, ValueError) as error:
+                kind = TypeError if isinstance(error, TypeError) else ValueError
+                raise kind(f"batch {index}: {error}") from error
+            # The labels may come with a later batch.
+            features = (first or batch).features.joined(batch.features)
+            first = _Layout(batch.rows.shape, features)
+            if batch.used:
+                yield batch
 
-        is_auto = self.progress is None
-        disable = None if is_auto else not self.progress
-        wanted, width = None, None
-        with tqdm(
-            self.items, "anypca", unit="batch", disable=disable, delay=2 * is_auto, leave=False
-        ) as bar:
-            for index, item in enumerate(bar):
-                try:
-                    weights = None if self.weights is None else self.weights(item)
-                    batch = read_batch(_first_item(item), weights, self.feature_axis, wanted)
-                    if width not in (None, batch.width):
-                        raise ValueError(
-                            f"it has {batch.width} features, but those before it have {width}"
-                        )
-                    wanted, width = (wanted or batch.features).joined(batch.features), batch.width
-                    batch = batch.checked()
-                except (TypeError, ValueError) as error:
-                    kind = TypeError if isinstance(error, TypeError) else ValueError
-                    raise kind(f"batch {index}: {error}") from error
-                if batch.count:
-                    yield batch
+    def _read(self, item: Any, first: "_Layout | None") -> Batch:
+        weights = None if self.weights is None else self.weights(item)
+        x = _data_of(item, self.stacked) if self.select is None else self.select(item)
+        batch = read_batch(x, weights, self.feature_axis, first and first.features, self.stacked)
+        if first is not None:
+            check_same_layout(batch.rows.shape, first.shape)
+            first.features.joined(batch.features)
+        return batch.checked()
 
 
-def _first_item(item: Any) -> Any:
+class _Layout(NamedTuple):
+    shape: tuple[int, ...]
+    features: Features
+
+
+def check_same_layout(shape: tuple[int, ...], earlier: tuple[int, ...]) -> None:
+    if shape[-1] != earlier[-1]:
+        raise ValueError(f"it has {shape[-1]} features, but those before it have {earlier[-1]}")
+    if shape[:-2] != earlier[:-2]:
+        raise ValueError(
+            f"it is a stack of shape {shape[:-2]}, but those before it are {earlier[:-2]}"
+        )
+
+
+def with_progress(items: Iterable[T], progress: bool | None, unit: str) -> Iterator[T]:
+    """By default a bar appears on a terminal, once the work has taken a while."""
+    from tqdm import tqdm
+
+    disable, delay = (None, _PROGRESS_DELAY) if progress is None else (not progress, 0)
+    with tqdm(items, "anypca", unit=unit, disable=disable, delay=delay, leave=False) as bar:
+        yield from bar
+
+
+def _data_of(item: Any, stacked: bool) -> Any:
     """The data of a loader's item: the array itself, or the first of a tuple or list."""
-    is_record = isinstance(item, tuple | list) and item and hasattr(item[0], "shape")
-    return item[0] if is_record and len(item[0].shape) >= 2 else item
+    if isinstance(item, Mapping):
+        raise TypeError(
+            f"it is a {type(item).__name__} with the keys {list_names(list(map(str, item)))}; "
+            "pass select, a function that takes the array out of it"
+        )
+    is_record = isinstance(item, tuple | list) and item and len(getattr(item[0], "shape", ())) >= 2
+    if not is_record:
+        return item
+    shapes = {getattr(part, "shape", None) for part in item}
+    if len(shapes) > 1:
+        return item[0]
+    if stacked and (len(item) > _MOST_ALIKE or len(item[0].shape) == 2):
+        return item
+    if len(item) > _MOST_ALIKE:
+        raise ValueError(
+            f"it holds {len(item)} arrays of one shape, which is ambiguous. Pass select, a "
+            "function that takes one of them out, or stacked=True to fit each of them apart"
+        )
+    return item[0]

@@ -1,61 +1,65 @@
 """From any solver's eigenpairs to a model: the count, null directions, signs and units."""
 
+import numpy as np
+
 from anypca._backend import Array, backend_of, is_array, step
 from anypca._contract import default_tol
+from anypca._data.centring import Centring
+from anypca._data.rows import row_bytes
 from anypca._fitting.plan import Plan
-from anypca._linalg.basics import root
-from anypca._linalg.dense import extend_basis
+from anypca._linalg.basics import nonzero, root
+from anypca._linalg.orthogonal import extend_basis
 from anypca._model.model import Model
 from anypca._model.spectrum import solver_code
 from anypca._solvers.problem import Solution
-from anypca._view.base import Centring
-from anypca._view.survey import row_bytes
 
 
-def finish(solution: Solution, centring: Centring, plan: Plan, solver: str) -> Model:
-    request = plan.request
-    vectors = solution.vectors
-    if request.fraction is None and vectors.shape[-2] < plan.count:
-        vectors = extend_basis(vectors, plan.count, plan.goal.seed)
+def finish(solution: Solution, centring: Centring, method: str, plan: Plan) -> Model:
+    ops, request, n_samples = solution.ops, plan.request, plan.n_samples
+    if request.fraction is None and solution.vectors.shape[-2] < plan.n_components:
+        vectors = ops.cast(solution.vectors, centring.mean.dtype)
+        solution = solution._replace(
+            vectors=extend_basis(vectors, plan.n_components, plan.goal.seed)
+        )
     model = Model(
-        **_arrays(solution._replace(vectors=vectors), centring),
-        count=centring.count[..., 0, 0] if is_array(centring.count) else centring.count,
+        **_arrays(solution, centring),
+        count=n_samples[..., 0, 0] if is_array(n_samples) else n_samples,
         ddof=request.ddof,
-        solver_code=solver_code(solver),
-        max_components=float(plan.limit),
-        epsilon=solution.ops.epsilon(vectors.dtype),
+        solver_code=solver_code(method),
+        max_components=float(plan.max_components),
+        epsilon=ops.epsilon(ops.xp.float32 if plan.is_single else ops.wide),
         floor=plan.goal.tolerance.floor,
         features=request.features,
     )._with_fixed_structure()
     if request.is_mle:
         return model.truncate(model._likeliest_count())
+    if request.fraction is not None:  # Rounding may have left it short, with only nulls to add.
+        (live,) = np.nonzero(~ops.to_numpy(model._is_null()))
+        return model.truncate(int(live.max(initial=0)) + 1)
     return model
 
 
 @step
 def _arrays(solution: Solution, centring: Centring) -> dict[str, Array]:
-    ops = solution.ops
-    xp = ops.xp
-    values, ties, count = solution.values, solution.ties, solution.vectors.shape[-2]
-    if values.shape[-1] < count:
-        values = _pad(values, count)
-        ties = None if ties is None else _pad(_pad(ties, count).mT, count).mT
+    ops, dtype, count = solution.ops, centring.mean.dtype, solution.vectors.shape[-2]
+    vectors, ties = ops.cast(solution.vectors, dtype), solution.ties
+    roots = _padded(ops.cast(root(solution.values), dtype), count)
     norm = (centring.size * centring.count**0.5)[..., 0]
     # Under tracing a NaN in the data cannot raise, so it is spread to the whole result.
-    signs = leading_signs(solution.vectors) + 0 * ops.stop_gradient(centring.size)
-    mean = centring.mean[..., 0, :]
+    signs = leading_signs(vectors) + 0 * ops.stop_gradient(centring.size)
+    if ties is not None:
+        ties = signs * _padded(_padded(ops.cast(ties, dtype), count).mT, count).mT * signs.mT
     return {
-        "components": signs * solution.vectors,
-        "singular_values": norm * root(values),
+        "components": signs * vectors,
+        "singular_values": norm * roots,
         "total_norm": norm[..., 0],
-        "leftover_norm": (norm * root(solution.leftover))[..., 0],
-        "ties": None if ties is None else signs * ties * signs.mT,
-        "column_sizes": xp.ones_like(mean),
-        "mean": mean,
-        "mean_remainder": xp.zeros_like(mean)
-        if centring.remainder is None
-        else centring.remainder[..., 0, :],
-        "scale": xp.ones_like(mean) if centring.scale is None else centring.scale[..., 0, :],
+        "leftover_norm": (norm * ops.cast(root(solution.leftover), dtype))[..., 0],
+        "ties": ties,
+        "column_sizes": centring.column_sizes[..., 0, :]
+        / nonzero(ops.stop_gradient(roots[..., :1])),
+        "mean": centring.mean[..., 0, :],
+        "mean_remainder": centring.remainder[..., 0, :],
+        "scale": centring.scale[..., 0, :],
     }
 
 
@@ -68,14 +72,19 @@ def leading_signs(vectors: Array) -> Array:
 
 def _leading_signs(vectors: Array) -> Array:
     ops = backend_of(vectors)
-    xp = ops.xp
+    xp, (*_, size) = ops.xp, vectors.shape
     sizes = abs(vectors)
     level = xp.max(sizes, axis=-1, keepdims=True) * (1 - default_tol(ops.epsilon(vectors.dtype)))
-    first = xp.argmax(ops.cast(sizes >= level, xp.int8), axis=-1, keepdims=True)
-    return 1 - 2 * ops.cast(xp.take_along_axis(vectors, first, axis=-1) < 0, vectors.dtype)
+    # The earlier a tied entry, the larger its rank. Its sign comes along.
+    ranks = xp.where(sizes >= level, size - ops.arange(size, vectors.dtype), 0.0)
+    ranks = xp.where(vectors < 0, -ranks, ranks)
+    is_negative = xp.max(ranks, axis=-1, keepdims=True) < -xp.min(ranks, axis=-1, keepdims=True)
+    return 1 - 2 * ops.cast(is_negative, vectors.dtype)
 
 
-def _pad(a: Array, width: int) -> Array:
+def _padded(a: Array, width: int) -> Array:
+    if a.shape[-1] == width:
+        return a
     ops = backend_of(a)
     zeros = ops.xp.zeros((*a.shape[:-1], width - a.shape[-1]), dtype=a.dtype, device=ops.device)
     return ops.xp.concat([a, zeros], axis=-1)

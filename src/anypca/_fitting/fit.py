@@ -1,22 +1,23 @@
 """`fit`, and the calls that fit and transform at once."""
 
+import dataclasses
 import functools
 import math
 from typing import Any
 
-from anypca._fitting.dense import fit_dense
-from anypca._fitting.pipeline import fit_samples
-from anypca._fitting.plan import make_plan
+from anypca._backend import Array
+from anypca._data.pooled import as_rows
+from anypca._data.rows import Rows
+from anypca._fitting.in_memory import fit_rows
+from anypca._fitting.pipeline import fit_source
+from anypca._fitting.plan import Plan, make_plan
 from anypca._input.data import Data, check_row_count
 from anypca._input.features import FeatureAxis
 from anypca._input.finite import refuse_non_finite
 from anypca._input.request import Request
-from anypca._input.weights import check_count, check_same_index, read_per_feature, read_weights
+from anypca._input.weights import check_same_index, read_weights
 from anypca._model.model import Model
 from anypca._solvers.choice import check_size
-from anypca._view.dense import DenseSamples
-from anypca._view.pooled import as_rows
-from anypca._view.sparse import SparseSamples
 
 
 def fit(
@@ -55,7 +56,8 @@ def fit(
     """
     data = Data(x)
     x, ops, dtype = data.samples(feature_axis, stacked), data.ops, data.precision
-    request = Request(n_components, solver, ddof, tol, seed, data.features(feature_axis, stacked))
+    features = data.features(feature_axis, stacked)
+    request = Request(n_components, solver, ddof, tol, seed, features, center, standardize)
     stack = tuple(x.shape[:-2]) if stacked else ()
     n, d = math.prod(x.shape[len(stack) : -1]), x.shape[-1]
     check_row_count(n, data.array.shape)
@@ -67,25 +69,31 @@ def fit(
 
     with ops.session(), ops.working_on(0 if data.is_lazy else 4 * math.prod(x.shape)):
         read = read_weights(weights, tuple(x.shape[:-1]), stack, ops, dtype)
-        check_count(read.least, ddof, weights is not None)
-        center = read_per_feature(center, "center", d, request.features, ops, dtype)
-        standardize = read_per_feature(standardize, "standardize", d, request.features, ops, dtype)
-        plan = make_plan(request, n, read.samples, d, ops.epsilon(dtype), center is True)
-        check_size(solver, n, d, 1 if request.fraction else plan.count)
-
+        plan = make_plan(request, read, n, d, ops, dtype)
+        check_size(solver, n, d, 1 if request.fraction else plan.n_components)
         if data.is_lazy:
-            from anypca._fitting.dask import fit_dask
+            return _fit_lazy(x, read.values, dtype, plan)
+        if x.ndim > 2 and not stack:
+            x = as_rows(x)
+        rows = Rows(x=x, weights=read.values, count=read.count, dtype=dtype)
+        rows, center, scale = ops.beside((rows, plan.center, plan.standardize), x)
+        plan = dataclasses.replace(plan, center=center, standardize=scale, n_samples=rows.count)
+        return fit_rows(
+            rows, plan, functools.partial(refuse_non_finite, x, rows.weights, data.names)
+        )
 
-            return fit_dask(x, read.values, dtype, center, standardize, plan)
-        rows = x if stack or x.ndim == 2 else as_rows(x)
-        refuse = functools.partial(refuse_non_finite, rows, read.values, data.names)
-        if data.is_sparse:
-            sparse = SparseSamples(rows, read.values, float(read.count), dtype)
-            return fit_samples(sparse, center, standardize, plan, refuse)
-        weights, center, standardize = ops.beside((read.values, center, standardize), rows)
-        count = ops.beside(read.count, rows)
-        samples = DenseSamples(x=rows, weights=weights, count=count, dtype=dtype)
-        return fit_dense(samples, center, standardize, plan, refuse)
+
+def _fit_lazy(x: Any, weights: Array | None, dtype: Any, plan: Plan) -> Model:
+    from anypca._data.dask import DaskSource
+
+    source = DaskSource(x if x.ndim == 2 else x.reshape(-1, x.shape[-1]), weights, dtype)
+
+    def refuse() -> None:
+        row = source.first_bad_row()
+        its_weight = None if weights is None else weights[row : row + 1]
+        refuse_non_finite(source.x[row : row + 1].compute(), its_weight, None, first_row=row)
+
+    return fit_source(source, plan, refuse)
 
 
 def fit_transform(
@@ -104,6 +112,20 @@ def whiten(
     eps: float = 0,
     n_components: int | float | str | None = None,
     feature_axis: FeatureAxis = None,
+    weights: Any = None,
 ) -> Any:
-    """Whiten `x` with its own statistics, differentiably. See `Model.whitening`."""
-    return fit(x, n_components, feature_axis=feature_axis).whitening(method, eps).transform(x)
+    """Whiten `x` with its own statistics, differentiably.
+
+    Args:
+        x: Samples by features, (n, d), as in `fit`.
+        method: "zca" keeps the features, and "pca" gives one column for each component.
+        eps: Added to each variance. With 0, a direction of no variance whitens to 0.
+        n_components: As in `fit`. The other directions are dropped.
+        feature_axis: As in `fit`.
+        weights: As in `fit`. A row of weight 0 is whitened too, but does not count.
+
+    Returns:
+        The white rows, in x's library, dtype and layout.
+    """
+    model = fit(x, n_components, feature_axis=feature_axis, weights=weights)
+    return model.whitening(method, eps)._transform(x, None, check=weights is None)

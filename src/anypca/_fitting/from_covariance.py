@@ -2,7 +2,7 @@
 
 from anypca._backend import Array, backend_of
 from anypca._linalg.basics import diagonal, nonzero, root
-from anypca._linalg.dense import graded_eigh
+from anypca._linalg.eigen import graded_eigh
 from anypca._model.assemble import assemble
 from anypca._model.model import Model
 

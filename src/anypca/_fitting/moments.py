@@ -1,84 +1,79 @@
 """Running statistics that add, and their fit."""
 
+import dataclasses
 import functools
 import math
 from typing import Any, Self
 
 import numpy as np
 
-from anypca._backend import Array, Backend, DType, Tree, static
-from anypca._contract import default_tol
+from anypca._backend import Array, Backend, DType, Tree, is_array, static
+from anypca._contract import check_matrix_size, default_tol, warn_unless
+from anypca._data.centring import centring_for
+from anypca._data.statistics import Statistics
+from anypca._data.summary import Factor, Summary, operator_of, summary_of
 from anypca._fitting.batches import Batch, read_batch
-from anypca._fitting.finish import finish
-from anypca._fitting.pipeline import checked_survey, solve
-from anypca._fitting.plan import Plan, make_plan, warn_unless
+from anypca._fitting.pipeline import checked_statistics, fit_centred
+from anypca._fitting.plan import Plan, make_plan
 from anypca._input.data import check_row_count, read_like
 from anypca._input.features import PLAIN, Axis, FeatureAxis, Features, Names, list_names
 from anypca._input.request import Request
-from anypca._input.weights import check_count, read_per_feature
-from anypca._linalg.basics import diagonal
+from anypca._input.weights import Weights, check_count
 from anypca._model.model import Model
-from anypca._solvers import covariance
-from anypca._solvers.problem import check_matrix_size
-from anypca._view.base import centring_for
-from anypca._view.digest import Digest, digest_of
+from anypca._solvers.choice import first_method
 
 TOO_WIDE = "fit_stream(batches, k, reread=True) needs no such matrix, and reads the rows again"
 
 
 class Moments(Tree):
-    """All that a fit needs to know of any number of rows. Add them, in any order, and `fit`."""
+    """All that a fit needs to know of any number of rows, as `anypca.moments` returns it.
 
-    # Rounding builds up in a long chain of float32 sums, so there digests of very different
-    # sizes are kept apart, largest first. Otherwise there is one, or none.
-    digests: tuple[Digest, ...] = ()
-    rows: float = 0.0  # Of nonzero weight.
-    is_single: bool = static(default=True)  # Whether the data is fitted in float32.
-    error: float = static(
-        default=0.0
-    )  # The relative error that rounding may have left in a variance.
+    Moments are immutable. Add them in any order, with `+` or `sum`, and then `fit`. In JAX they
+    are a pytree of one structure, so they can be added under `jit` and carried through `scan`.
+    """
+
+    summary: Summary | None = None
+    rows: Array = 0.0  # Of nonzero weight.
+    error: Array = 0.0  # The relative error that rounding may have left in a variance.
     features: Features = static(default=PLAIN)
 
     @property
     def feature_axis(self) -> Axis:
+        """The axis or axes that held the features, or None for the last."""
         return self.features.axis
 
     @property
     def feature_names(self) -> Names | None:
+        """The column labels, as text, if the batches had any."""
         return self.features.names
 
     @property
-    def n_samples(self) -> float:
-        """The number of rows, or the sum of their weights."""
-        count = sum((digest.columns.count for digest in self.digests), 0.0)
+    def n_samples(self) -> Any:
+        """The number of rows, or the sum of their weights. For a stack it is an array."""
+        if self.summary is None:
+            return 0
+        count = self._count()
+        if is_array(count):
+            return count[..., 0, 0]
         return int(count) if count.is_integer() else count
 
     @property
     def n_features(self) -> int | None:
-        return self.digests[0].matrix.shape[1] if self.digests else None
+        """d, or None if there has been no batch."""
+        return None if self.summary is None else self.summary.high.mean.shape[-1]
 
     @property
     def mean(self) -> Array:
-        whole = self._whole()
-        with whole.ops.session():
-            return whole.ops.cast(whole.columns.mean[0, :], self._dtype(whole.ops))
+        """The mean of each feature, of shape (..., d)."""
+        return self._result(self._summary().high.mean[..., 0, :])
 
     def variance(self, ddof: float = 1) -> Array:
-        """The variance of each feature, of shape (d,), which divides by n - ddof."""
-        whole = self._whole()
-        check_count(self.n_samples, ddof, self.rows != self.n_samples)
-        with whole.ops.session():
-            gain = self.n_samples / (self.n_samples - float(ddof))
-            variances = whole.statistics().spread[0, :] ** 2 * gain
-            return whole.ops.cast(variances, self._dtype(whole.ops))
+        """The variance of each feature, of shape (..., d), which divides by n - ddof."""
+        return self._moment(_variance, ddof)
 
     def covariance(self, ddof: float = 1) -> Array:
-        whole = self._whole()
-        check_count(self.n_samples, ddof, self.rows != self.n_samples)
-        with whole.ops.session():
-            centring = centring_for(whole.statistics(), True, False, float(ddof))
-            gain = centring.size**2 * (self.n_samples / (self.n_samples - ddof))
-            return whole.ops.cast(whole.scatter(centring) * gain, self._dtype(whole.ops))
+        """The covariance, of shape (..., d, d), which divides by n - ddof."""
+        return self._moment(_covariance, ddof)
 
     def fit(
         self,
@@ -91,36 +86,54 @@ class Moments(Tree):
         tol: float | None = None,
         seed: int = 0,
     ) -> Model:
-        """The model that `anypca.fit` would give for all the rows together."""
-        request = Request(n_components, solver, ddof, tol, seed, self.features)
-        ops, d = self._ops(), self.n_features or 0
-        plan, center, standardize = plan_for(
-            request, self.rows, self.n_samples, d, ops, self._dtype(ops), center, standardize
-        )
-        return self._fit(center, standardize, plan)
+        """The model that `anypca.fit` would give for all the rows together, with its arguments."""
+        request = Request(n_components, solver, ddof, tol, seed, self.features, center, standardize)
+        summary, weights = self._summary(), self._weights()
+        ops, (*stack, _, d) = summary.ops, summary.high.mean.shape
+        check_row_count(weights.samples, (weights.used, d))
+        if stack or ops.is_traced(summary.high.mean):
+            request.check_fixed_count("for a stack" if stack else "under tracing")
+        with ops.session():
+            plan = make_plan(request, weights, weights.used, d, ops, self._dtype())
+            if not ops.is_traced(self.error):
+                advice = "pass the same tol to moments, and do not mix float32 batches with float64"
+                warn_unless(
+                    np.asarray(float(self.error)) <= _ROUNDED * plan.goal.tolerance.relative,
+                    "these moments",
+                    advice,
+                )
+            options = ops.beside((plan.center, plan.standardize), summary.high.mean)
+            model = summary.apply(functools.partial(_fitted, plan=plan), *options)
+            model = model._converted(ops, self._dtype())._with_fixed_structure()
+            count = weights.count
+            count = ops.cast(count[..., 0, 0], self._dtype()) if is_array(count) else count
+            return ops.beside(model._replace(count=count), summary.high.mean)
 
     def to(self, like: Any) -> Self:
-        """The same moments in the library and on the device of `like`, and at most as precise."""
+        """The same moments in the library and on the device of an array, and at most as precise."""
         data = read_like(like)
-        is_single = self.is_single or data.precision == data.ops.xp.float32
+        if self.summary is None:
+            return self
+        is_single = self.summary.is_single or data.precision == data.ops.xp.float32
         return data.ops.beside(self._converted(data.ops, is_single), data.array)
 
     def __add__(self, other: "Moments") -> "Moments":
         if not isinstance(other, Moments):
             return NotImplemented
-        if not (self.digests and other.digests):
-            return self if self.digests else other
-        features = self.features.joined(other.features)
-        ops, is_single = self._ops(), self.is_single and other.is_single
+        if self.summary is None or other.summary is None:
+            return other if self.summary is None else self
+        features, ops = self.features.joined(other.features), self.summary.ops
+        is_single = ops.wide == ops.xp.float32 or (
+            self.summary.is_single and other.summary.is_single
+        )
         with ops.session():
+            mine = self.summary.converted(ops, is_single)
             other = self._aligned(other._converted(ops, is_single))
-            other = ops.beside(other, self.digests[0].matrix)
-            digests = self._converted(ops, is_single).digests + other.digests
-            return self._replace(
-                digests=_merged(digests),
+            other = ops.beside(other, mine.high.mean)
+            return Moments(
+                summary=mine + other._summary(),
                 rows=self.rows + other.rows,
-                is_single=other.is_single,
-                error=max(self.error, other.error),
+                error=_larger(self.error, other.error),
                 features=features,
             )
 
@@ -128,49 +141,55 @@ class Moments(Tree):
         return self if other == 0 else NotImplemented  # So that `sum` works.
 
     def __repr__(self) -> str:
-        if not self.digests:
+        if self.summary is None:
             return "Moments(empty)"
-        where = self._ops().describe(self.mean)
-        return f"Moments({self.n_samples:,.12g} samples of {self.n_features} features, {where})"
+        where, count = self.summary.ops.describe(self.mean), self.n_samples
+        if is_array(count):
+            return f"Moments(stack of {tuple(count.shape)}, {self.n_features} features, {where})"
+        return f"Moments({count:,.12g} samples of {self.n_features} features, {where})"
 
-    def _fit(self, center: Array, standardize: Array, plan: Plan) -> Model:
-        whole = self._whole()
-        ops, goal = whole.ops, plan.goal
-        with ops.session():
-            center, standardize = ops.beside((center, standardize), whole.matrix)
-            if not isinstance(standardize, bool):
-                standardize = ops.cast(standardize, ops.wide)
-            centring = centring_for(whole.statistics(), center, standardize, plan.request.ddof)
-            if whole.is_factor or plan.request.solver not in ("auto", "covariance"):
-                solution, solver = solve(whole, centring, plan, goal)
-            else:
-                scatter = whole.scatter(centring)
-                solution, solver = (
-                    covariance.solve_scatter(scatter, diagonal(scatter), goal),
-                    "covariance",
-                )
-            advice = "pass the same tol to moments, and do not mix float32 batches with float64"
-            warn_unless(np.asarray(self.error <= goal.tolerance.relative), "these moments", advice)
-            return finish(solution, centring, plan, solver)._converted(ops, self._dtype(ops))
-
-    def _ops(self) -> Backend:
-        if not self.digests:
+    def _summary(self) -> Summary:
+        if self.summary is None:
             raise ValueError("there are no rows: every batch was empty, or there was none")
-        return self.digests[0].ops
+        return self.summary
 
-    def _dtype(self, ops: Backend) -> DType:
-        return ops.xp.float32 if self.is_single else ops.wide
+    def _dtype(self) -> DType:
+        ops = self._summary().ops
+        return ops.xp.float32 if self._summary().is_single else ops.wide
 
-    def _whole(self) -> Digest:
-        with self._ops().session():
-            digests = self._converted(self._ops(), self.is_single).digests
-            return functools.reduce(lambda total, digest: digest + total, reversed(digests))
+    def _result(self, a: Array) -> Array:
+        with (ops := self._summary().ops).session():
+            return ops.cast(a, self._dtype())
+
+    def _count(self) -> Array:
+        """A float where it can be."""
+        summary = self._summary()
+        parts = [part.count for part in (summary.high, summary.low) if part is not None]
+        if parts[0].ndim > 2 or summary.ops.is_traced(parts[0]):
+            return parts[0]
+        return sum(summary.ops.to_numpy(part).item() for part in parts)
+
+    def _weights(self) -> Weights:
+        count, ops = self._count(), self._summary().ops
+        if ops.is_traced(count) or ops.is_traced(self.rows):
+            enough = self._summary().high.mean.shape[-1] + 1
+            return Weights(None, count, math.nan, enough, enough)
+        if not float(self.rows):
+            Moments()._summary()
+        least = float(ops.to_numpy(count).min()) if is_array(count) else count
+        return Weights.of_counts(count, least, int(self.rows))
+
+    def _moment(self, function: Any, ddof: float) -> Array:
+        weights = self._weights()
+        check_count(weights.least, ddof, weights.least != weights.used)
+        with self._summary().ops.session():
+            return self._result(self._summary().apply(function, float(ddof)))
 
     def _converted(self, ops: Backend, is_single: bool) -> Self:
-        moments = self._replace(is_single=is_single or ops.wide == ops.xp.float32)
-        return moments._replace(
-            digests=tuple(d.converted(ops, moments._dtype(ops)) for d in self.digests)
-        )
+        summary = self._summary()
+        if summary.ops is not ops:  # JAX may have made arrays of these.
+            self = self._replace(rows=float(self.rows), error=float(self.error))
+        return self._replace(summary=summary.converted(ops, is_single))
 
     def _aligned(self, other: "Moments") -> "Moments":
         """`other` with its features in this one's order."""
@@ -182,11 +201,47 @@ class Moments(Tree):
             raise ValueError(
                 f"cannot add moments of {other.n_features} features to moments of {self.n_features}"
             )
+        stacks = [tuple(m._summary().high.mean.shape[:-2]) for m in (other, self)]
+        if stacks[0] != stacks[1]:
+            raise ValueError("cannot add a stack of shape {} to one of shape {}".format(*stacks))
         if not (names and others) or names == others:
             return other
-        ops, places = self._ops(), {name: i for i, name in enumerate(others)}
+        ops, places = self._summary().ops, {name: i for i, name in enumerate(others)}
         order = ops.from_numpy(np.array([places[name] for name in names]), ops.arange(1).dtype)
-        return other._replace(digests=tuple(digest.reordered(order) for digest in other.digests))
+        return other._replace(summary=other._summary().reordered(order))
+
+
+_ROUNDED = 1 + 2.0**-20  # JAX may have rounded a tolerance to float32.
+
+
+def _larger(a: Array, b: Array) -> Array:
+    """For floats and for traced values alike."""
+    return a * (a >= b) + b * (b > a)
+
+
+def _variance(statistics: Statistics, ddof: float) -> Array:
+    return (statistics.spread**2 * (statistics.count / (statistics.count - ddof)))[..., 0, :]
+
+
+def _covariance(statistics: Statistics, ddof: float) -> Array:
+    scatter = statistics.scatter.scaled(statistics.unit)
+    matrix = statistics.ops.gram(scatter.matrix) if isinstance(scatter, Factor) else scatter.matrix
+    return matrix * (statistics.count / (statistics.count - ddof))
+
+
+def _fitted(statistics: Statistics, center: Array, standardize: Array, plan: Plan) -> Model:
+    """The model in float64, but with a mean that splits exactly into the rows' own precision."""
+    ops, method = statistics.ops, plan.request.solver
+    center = ops.cast(center, ops.wide) if is_array(center) else center
+    centring, scatter = centring_for(statistics, center, standardize, plan.request.ddof, False)
+    operator = operator_of(scatter, needs_rows=method not in ("auto", "covariance"))
+    if method == "auto" and operator.known_scatter is None:
+        method = first_method(operator.source, plan.goal, can_loop=False)
+    elif method == "auto":
+        method = "covariance"
+    plan = dataclasses.replace(plan, n_samples=1.0)
+    model = fit_centred(operator, centring, method, plan)
+    return model._with_split_mean() if plan.is_single else model
 
 
 def moments(
@@ -194,68 +249,45 @@ def moments(
     *,
     weights: Any = None,
     feature_axis: FeatureAxis = None,
+    stacked: bool = False,
     tol: float | None = None,
 ) -> Moments:
-    """The statistics of a batch, on its device and with no autograd graph. With no batch, empty.
+    """The statistics of a batch, on its device and with no autograd graph.
 
-    `weights` and `feature_axis` are as in `fit`. Pass `tol` if the fit will ask for a smaller one.
+    Args:
+        x: Samples by features, (n, d), dense or sparse, with any number of rows. With no batch the
+            moments are empty, and add to any others.
+        weights: As in `fit`. They broadcast over a stack.
+        feature_axis: As in `fit`.
+        stacked: Whether `x` is (..., n, d), a stack of independent problems.
+        tol: Pass it if the fit will ask for a smaller one than the default.
+
+    Example:
+        >>> total = anypca.moments(x[:100]) + anypca.moments(x[100:])
+        >>> model = total.fit(2)
     """
     Request(None, tol=tol)  # This checks it.
     if x is None:
         return Moments()
-    return moments_of(read_batch(x, weights, feature_axis), tol)
+    return moments_of(read_batch(x, weights, feature_axis, stacked=stacked), tol)
 
 
 def moments_of(batch: Batch, tol: float | None) -> Moments:
     """A `tol` of 0 goes straight to the exact product."""
-    ops = batch.ops
+    ops, rows = batch.ops, batch.rows
     check_matrix_size(batch.width, TOO_WIDE)
-    if not batch.count:
-        return Moments()
-    tol = default_tol(ops.epsilon(batch.dtype)) if tol is None else float(tol)
-    with ops.session(), ops.working_on(4 * math.prod(batch.x.shape)):
-        samples = batch.samples()
+    if not batch.used:
+        if not ops.profile.fixed_shapes:
+            return Moments()
+        # One row that does not count gives the structure that later moments will have.
+        *stack, _, d = rows.shape
+        x = ops.xp.zeros((*stack, 1, d), dtype=rows.dtype)
+        rows = rows._replace(x=ops.beside(x, rows.x), weights=0 * x[..., :1], count=0.0)
+    tol = default_tol(ops.epsilon(rows.dtype)) if tol is None else float(tol)
+    with ops.session(), ops.working_on(4 * math.prod(rows.shape)):
         # Whether the fit will standardise is not known, so even the smallest spread must be kept.
-        columns = checked_survey(samples, batch.dtype == ops.wide, batch.refuse_non_finite)
-        digest, error = digest_of(samples, columns, tol)
-    return Moments(
-        digests=(digest,),
-        rows=float(batch.used),
-        is_single=batch.dtype == ops.xp.float32,
-        error=error,
-        features=batch.features,
-    )
-
-
-def plan_for(
-    request: Request,
-    rows: float,
-    count: float,
-    d: int,
-    ops: Backend,
-    dtype: DType,
-    center: Any,
-    standardize: Any,
-) -> tuple[Plan, Array, Array]:
-    """The plan, `center` and `standardize` for rows that have been counted."""
-    samples = max(int(rows), int(count))
-    check_row_count(samples, (int(rows), d))
-    check_count(count, request.ddof, rows != count)
-    with ops.session():
-        center = read_per_feature(center, "center", d, request.features, ops, dtype)
-        standardize = read_per_feature(standardize, "standardize", d, request.features, ops, dtype)
-    return (
-        make_plan(request, int(rows), samples, d, ops.epsilon(dtype), center is True),
-        center,
-        standardize,
-    )
-
-
-def _merged(digests: tuple[Digest, ...]) -> tuple[Digest, ...]:
-    ops = digests[0].ops
-    ratio = 8 if ops.wide == ops.xp.float32 else math.inf
-    pile = sorted(digests, key=lambda digest: -digest.columns.count)
-    for i in reversed(range(len(pile) - 1)):
-        if pile[i].columns.count < ratio * pile[i + 1].columns.count:
-            pile[i : i + 2] = [pile[i] + pile[i + 1]]
-    return tuple(pile)
+        statistics_in = functools.partial(
+            checked_statistics, rows, is_exact=True, refuse=batch.refuse_non_finite
+        )
+        summary, error = summary_of(rows, statistics_in, tol)
+    return Moments(summary=summary, rows=float(batch.used), error=error, features=batch.features)

@@ -1,46 +1,97 @@
-"""The fit of any kind of samples."""
+"""The one way through: accumulate, choose, solve, judge, finish."""
 
 from collections.abc import Callable
 
-from anypca._backend import Array
+from anypca._backend import Array, DType
+from anypca._contract import NOISE_TOLERANCE, warn_unless
+from anypca._data.centring import Centring, centring_for
+from anypca._data.operator import Centred
+from anypca._data.rows import Source
+from anypca._data.statistics import Statistics, statistics_of
 from anypca._fitting.finish import finish
-from anypca._fitting.plan import Plan, warn_unless
+from anypca._fitting.plan import Plan
+from anypca._linalg.basics import nonzero
+from anypca._linalg.orthogonal import orthonormalise
 from anypca._model.model import Model
-from anypca._solvers import choice
+from anypca._solvers import choice, covariance
 from anypca._solvers.problem import Goal, Solution
-from anypca._view.base import Centring, Columns, Samples, centring_for
-from anypca._view.digest import Digest
+
+Refusal = Callable[[], None]  # Raises for the first value that is not finite.
+
+_SMALL = NOISE_TOLERANCE / 2
+_ADVICE = {
+    "covariance": "it squares the condition number, which solver='auto' makes up for",
+    "gram": "it squares the condition number, which solver='auto' makes up for",
+    "randomized": "try a larger tol",
+}
 
 
-def fit_samples(
-    samples: Samples, center: Array, standardize: Array, plan: Plan, refuse: Callable[[], None]
-) -> Model:
-    """`refuse` raises for the first value that is not finite."""
-    columns = checked_survey(samples, standardize is True, refuse)
-    centring = centring_for(columns, center, standardize, plan.request.ddof)
-    solution, solver = solve(samples, centring, plan, plan.goal)
-    return finish(solution, centring, plan, solver)
+def fit_source(source: Source, plan: Plan, refuse: Refusal, is_traced: bool = False) -> Model:
+    return fit_centred(*prepare(source, plan, refuse, is_traced), plan)
 
 
-def checked_survey(samples: Samples, exact: bool, refuse: Callable[[], None]) -> Columns:
-    columns = samples.survey(exact)
-    ops = columns.ops
-    if not columns.moderate and ops.holds(ops.xp.isfinite(columns.spread)) is False:
+def prepare(
+    source: Source, plan: Plan, refuse: Refusal, is_traced: bool
+) -> tuple[Centred, Centring, str]:
+    """Choose a method, and take the first pass. For `covariance`, that also forms XᵀX."""
+    method = plan.request.solver
+    if method == "auto":
+        can_loop = source.ops.loops_when_traced or not is_traced
+        method = choice.first_method(source, plan.goal, can_loop)
+    precision = covariance.precisions(source, plan.goal)[0] if method == "covariance" else None
+    statistics = checked_statistics(source, precision, plan.standardize is not False, refuse)
+    return *centred(source, statistics, plan), method
+
+
+def checked_statistics(
+    source: Source, precision: DType | None, is_exact: bool, refuse: Refusal
+) -> Statistics:
+    statistics, ops = statistics_of(source, precision, is_exact), source.ops
+    if not statistics.is_moderate and ops.holds(ops.xp.isfinite(statistics.spread)) is False:
         refuse()
-    return columns
+    return statistics
 
 
-def solve(
-    samples: Samples | Digest, centring: Centring, plan: Plan, goal: Goal
-) -> tuple[Solution, str]:
-    is_traced = centring.ops.is_traced(centring.size)
-    if is_traced:
-        plan.request.check_fixed_count("under tracing")
-    wanted = plan.request.solver
-    solution, solver = choice.solve(samples.centred(centring), goal, wanted, is_traced)
-    if solver == "randomized":
-        warn_unless(solution.accurate, "solver='randomized'", "try a larger tol")
-    elif wanted in ("covariance", "gram"):
-        advice = "it squares the condition number, which solver='auto' makes up for"
-        warn_unless(solution.accurate, f"solver={solver!r}", advice)
-    return solution, solver
+def centred(source: Source, statistics: Statistics, plan: Plan) -> tuple[Centred, Centring]:
+    options = plan.center, plan.standardize, plan.request.ddof, plan.is_single
+    centring, scatter = centring_for(statistics, *options, is_sparse=source.filled is not None)
+    return Centred(source, centring.terms, plan.n_samples, scatter), centring
+
+
+def fit_centred(operator: Centred, centring: Centring, method: str, plan: Plan) -> Model:
+    solution, method = solve(operator, centring, method, plan.goal)
+    return finish(solution, centring, method, plan)
+
+
+def solve(operator: Centred, centring: Centring, method: str, goal: Goal) -> tuple[Solution, str]:
+    """The solution, and the method that found it."""
+    goal = goal._replace(tolerance=goal.tolerance._replace(column_sizes=centring.column_sizes))
+    solution, method = choice.solve(operator, goal, method)
+    if method in _ADVICE and (method == "randomized" or not goal.may_change_method):
+        warn_unless(solution.is_right, f"solver={method!r}", _ADVICE[method])
+    return solution._replace(leftover=_leftover(operator, solution, goal)), method
+
+
+def _leftover(operator: Centred, solution: Solution, goal: Goal) -> Array:
+    """The share of the variance that is left. Where little is, a subtraction is not enough."""
+    ops = operator.ops
+    if solution.values.shape[-1] >= goal.rank:
+        return 0 * solution.leftover
+    basis = ops.cast(solution.vectors, operator.dtype)
+
+    def measured() -> Array:
+        # An error in a direction turns some of its variance into leftover. One more product
+        # corrects the directions, where that could matter.
+        errors, values = solution.errors, nonzero(solution.values)
+        spilled = ops.xp.sum(ops.xp.minimum(errors, errors**2 / values), axis=-1, keepdims=True)
+        leftover = ops.cast(operator.leftover(basis), ops.wide)
+        return ops.unless(
+            spilled <= _SMALL * leftover, lambda: leftover, lambda: corrected(leftover)
+        )
+
+    def corrected(leftover: Array) -> Array:
+        better = operator.leftover(orthonormalise(operator.product(basis)))
+        return ops.xp.minimum(leftover, ops.cast(better, ops.wide))
+
+    is_enough = solution.leftover_error <= _SMALL * solution.leftover
+    return ops.unless(is_enough, lambda: solution.leftover, measured)

@@ -1,13 +1,11 @@
 """A request made concrete for data of a known shape and precision."""
 
 import dataclasses
-import sys
-import traceback
-import warnings
 
-from anypca._backend import Array, backend_of
-from anypca._contract import AccuracyWarning, Tolerance
+from anypca._backend import Array, Backend, DType
+from anypca._contract import Tolerance
 from anypca._input.request import Request
+from anypca._input.weights import Weights, check_count, read_per_feature
 from anypca._solvers.problem import Goal
 
 
@@ -15,45 +13,37 @@ from anypca._solvers.problem import Goal
 class Plan:
     request: Request
     goal: Goal
-    count: int  # The components to return, or the most that a rule may choose.
-    limit: int  # min(n, d)
-    rank: int  # The most components that can have any variance.
+    center: Array  # A bool, or one value for each feature.
+    standardize: Array  # Likewise.
+    n_samples: Array  # The sum of the weights: a float, or (..., 1, 1).
+    n_components: int  # To return, or the most that a rule may choose.
+    max_components: int  # min(n, d)
+    is_single: bool  # Whether the model is float32.
 
 
 def make_plan(
-    request: Request, rows: int, samples: int, d: int, epsilon: float, is_centred: bool
+    request: Request, weights: Weights, rows: int, d: int, ops: Backend, dtype: DType
 ) -> Plan:
-    """Plan for `rows` rows that stand for `samples` samples."""
-    limit = min(samples, d)
-    count = request.count(limit)
-    if request.is_mle and samples < d:
+    """The plan for `rows` rows of `d` features."""
+    is_weighted = weights.values is not None or weights.least != weights.used
+    check_count(weights.least, request.ddof, is_weighted)
+    center = read_per_feature(request.center, "center", d, request.features, ops, dtype)
+    scale = read_per_feature(request.standardize, "standardize", d, request.features, ops, dtype)
+    most = min(weights.samples, d)
+    count = request.count(most)
+    if request.is_mle and weights.samples < d:
         raise ValueError(
-            f"n_components='mle' needs at least as many rows as features, but has {samples} and {d}"
+            "n_components='mle' needs at least as many rows as features, "
+            f"but has {weights.samples} and {d}"
         )
-    rank = max(1, min(min(rows, samples) - is_centred, d))
-    tolerance = Tolerance.of_fit(request.tol, epsilon, limit)
+    rank = max(1, min(min(rows, weights.samples) - (center is True), d))
     goal = Goal(
         count=min(count, rank),
         fraction=request.fraction,
-        tolerance=tolerance,
+        tolerance=Tolerance.of_fit(request.tol, ops.epsilon(dtype), most),
         seed=int(request.seed),
-        may_refine=request.solver == "auto",
+        rank=rank,
         nulls=0 if request.fraction else max(count - rank, 0),
+        may_change_method=request.solver == "auto",
     )
-    return Plan(request, goal, count, limit, rank)
-
-
-def warn_unless(accurate: Array, subject: str, advice: str) -> None:
-    if backend_of(accurate).holds(accurate) is False:
-        warnings.warn(
-            f"{subject} could not certify the smaller variances to the tolerance; {advice}",
-            AccuracyWarning,
-            stacklevel=_callers_level(),
-        )
-
-
-def _callers_level() -> int:
-    """The stack level of the first frame outside this package."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
-    packages = (frame.f_globals.get("__name__", "").split(".")[0] for frame in frames)
-    return next((i + 1 for i, package in enumerate(packages) if package != "anypca"), 1)
+    return Plan(request, goal, center, scale, weights.count, count, most, dtype == ops.xp.float32)

@@ -1,78 +1,73 @@
-"""A stream too wide for a d×d matrix, solved by reading it once for each product."""
+"""A stream too wide for a d×d matrix, as a source that is read again for each pass."""
 
 import dataclasses
 import math
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
-from anypca._backend import Array, Backend, DType
+from anypca import _tuning
+from anypca._data.rows import ROWS, Rows, fold_in_pairs
+from anypca._data.statistics import statistics_of
 from anypca._fitting.batches import Batch, Stream
-from anypca._fitting.finish import finish
-from anypca._fitting.moments import plan_for
-from anypca._fitting.plan import warn_unless
+from anypca._fitting.pipeline import centred, fit_centred
+from anypca._fitting.plan import make_plan
+from anypca._input.data import check_row_count
 from anypca._input.request import Request, check_choice
+from anypca._input.weights import Weights
 from anypca._model.model import Model
-from anypca._solvers import randomized
 from anypca._solvers.choice import check_size
-from anypca._view.base import Centring, Columns, centring_for
+
+T = TypeVar("T")
+
+_SAME_COUNT = 1e-6
 
 
 def fit_in_passes(
-    stream: Stream,
-    batches: Iterable[Batch],
-    first: Batch,
-    request: Request,
-    center: Any,
-    standardize: Any,
+    stream: Stream, batches: Iterable[Batch], first: Batch, request: Request
 ) -> Model:
     """`batches` is the first pass over `stream`, and `first` is its first batch."""
-    ops, dtype = first.ops, first.dtype
     check_choice("solver for so wide a stream:", request.solver, ("auto", "randomized"))
-    request = dataclasses.replace(request, features=first.features)
-    with ops.session():
-        columns, rows = _survey(batches, standardize is True, dtype)
-        plan, center, standardize = plan_for(
-            request, rows, columns.count, first.width, ops, dtype, center, standardize
+    if stream.stacked:
+        raise ValueError("stacked=True is not supported with reread=True; fit each problem")
+    request = dataclasses.replace(request, solver="randomized", features=first.features)
+    source = _StreamSource(stream, batches, first.rows)
+    with source.ops.session():
+        statistics = statistics_of(source, None, is_exact=request.standardize is not False)
+        (n, d), weights = (
+            source.shape,
+            Weights.of_counts(source.count, source.count, source.shape[0]),
         )
-        check_size("randomized", rows, first.width, 1 if request.fraction else plan.count)
-        centring = centring_for(columns, center, standardize, request.ddof)
-        view: Any = _StreamView(stream, centring, ops, dtype, (rows, first.width))
-        solution = randomized.solve(view, plan.goal)
-        warn_unless(solution.accurate, "solver='randomized'", "try a larger tol")
-        return finish(solution, centring, plan, "randomized")
+        check_row_count(weights.samples, source.shape)
+        plan = make_plan(request, weights, n, d, source.ops, source.dtype)
+        check_size("randomized", n, d, 1 if request.fraction else plan.n_components)
+        return fit_centred(*centred(source, statistics, plan), "randomized", plan)
 
 
-def _survey(batches: Iterable[Batch], exact: bool, dtype: DType) -> tuple[Columns, int]:
-    total: Any = None
-    rows = 0
-    for batch in batches:
-        columns = dataclasses.replace(batch, dtype=dtype).samples().survey(exact).widened()
-        total, rows = columns if total is None else total + columns, rows + batch.used
-    return total.narrowed(dtype), rows
+class _StreamSource:
+    """Its first pass counts the rows, and the others check that count."""
 
+    has_columns = False
+    read_cost = _tuning.READ_COST
 
-@dataclasses.dataclass
-class _StreamView:
-    """The part of a `View` that the randomized solver needs."""
+    def __init__(self, stream: Stream, first_pass: Iterable[Batch], first: Rows) -> None:
+        self.ops, self.dtype, self.filled = first.ops, first.dtype, first.filled
+        self.shape, self.count = (0, first.shape[1]), 0.0
+        self._stream, self._next_pass = stream, first_pass
 
-    stream: Stream
-    centring: Centring
-    ops: Backend
-    dtype: DType
-    shape: tuple[int, int]
+    def reduce(
+        self, function: Callable[[Rows, slice], T], combine: Callable[[T, T], T], cut: int = ROWS
+    ) -> T:
+        return fold_in_pairs((function(rows, slice(None)) for rows in self._parts()), combine)
 
-    def product(self, vectors: Array) -> Array:
-        # Kahan's sum, since there may be any number of batches.
-        total = lost = self.ops.xp.zeros_like(vectors)
-        count = 0.0
-        for batch in self.stream:
-            samples = dataclasses.replace(batch, dtype=self.dtype).samples()
-            term = samples.centred(self.centring).product(vectors) + lost
-            total, lost = total + term, term - ((total + term) - total)
-            count += batch.count
-        if not math.isclose(count, self.centring.count, rel_tol=1e-6):
+    def _parts(self) -> Iterator[Rows]:
+        batches, self._next_pass = self._next_pass, self._stream
+        used, count = 0, 0.0
+        for batch in batches:
+            used, count = used + batch.used, count + batch.rows.count
+            yield batch.rows._replace(dtype=self.dtype)
+        if self.count and not math.isclose(count, self.count, rel_tol=_SAME_COUNT):
             raise ValueError(
-                f"reread=True promises the same rows each time, but one pass had "
-                f"{self.centring.count:,.12g} and another {count:,.12g}"
+                "reread=True promises the same rows each time, but one pass had "
+                f"{self.count:,.12g} and another {count:,.12g}"
             )
-        return total
+        self.shape, self.count = (used, self.shape[1]), count

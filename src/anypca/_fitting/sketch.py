@@ -199,10 +199,10 @@ def _squares_about(data: Data, origin: Array, offset: Array) -> Array:
     if data.is_lazy:
         return ((x - origin - offset) ** 2).sum(axis=0).compute()
     if data.is_sparse:
-        mean, ones = origin + offset, xp.ones((n, 1), dtype=ops.wide, device=ops.device)
+        mean = origin + offset
         deviations = ops.cast(x.data, ops.wide) - xp.take(mean, x.columns)
-        stored = x.with_data(deviations**2).transposed_times(ones)[:, 0]
-        zeros = n - x.with_data(xp.ones_like(deviations)).transposed_times(ones)[:, 0]
+        stored = x.with_data(deviations**2).column_sums()[0, :]
+        zeros = n - x.with_data(xp.ones_like(deviations)).column_sums()[0, :]
         return stored + zeros * mean**2
 
     def squares(block: Array) -> Array:

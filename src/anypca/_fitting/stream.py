@@ -5,21 +5,22 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from anypca._contract import MATRIX_LIMIT
+from anypca._contract import MATRIX_LIMIT, check_matrix_size
 from anypca._fitting.batches import Batch, Stream
-from anypca._fitting.gatherer import Gatherer
 from anypca._fitting.moments import TOO_WIDE, Moments
 from anypca._fitting.reread import fit_in_passes
+from anypca._fitting.running import RunningMoments
 from anypca._input.features import FeatureAxis
 from anypca._input.request import Request
 from anypca._model.model import Model
-from anypca._solvers.problem import check_matrix_size
 
 
 def fit_stream(
     batches: Iterable[Any],
     n_components: int | float | str | None = None,
     *,
+    select: Callable[[Any], Any] | None = None,
+    stacked: bool = False,
     reread: bool = False,
     progress: bool | None = None,
     weights: Callable[[Any], Any] | None = None,
@@ -34,7 +35,11 @@ def fit_stream(
     """The model that `fit` would give for all the batches together, from one pass over them.
 
     Args:
-        batches: Any iterable of arrays, or of tuples or lists whose first item is one.
+        batches: Any iterable of (n, d) arrays, or of tuples or lists whose first item is one.
+        n_components: As in `fit`.
+        select: A function that takes the array out of an item of `batches`, such as a dict.
+        stacked: Whether each batch is (..., n, d), or a list of arrays of one shape: a stack of
+            independent problems, such as the layers of a network. Weights broadcast over it.
         reread: A promise that `batches` gives the same rows each time it is iterated. Data too
             wide for a d×d matrix is then solved in several passes.
         progress: Whether to show a bar. By default long work shows one on a terminal.
@@ -44,8 +49,10 @@ def fit_stream(
     holds the statistics of the batches before it.
     """
     options: dict[str, Any] = {"solver": solver, "ddof": ddof, "tol": tol, "seed": seed}
-    request = Request(n_components, **options)
-    stream = Stream(batches, weights, feature_axis, progress)
+    request = Request(n_components, center=center, standardize=standardize, **options)
+    if stacked:
+        request.check_fixed_count("for a stack")
+    stream = Stream(batches, weights, feature_axis, progress, select, stacked)
     if reread and iter(batches) is batches:
         raise TypeError("reread=True needs batches that can be iterated again, not an iterator")
     read: Iterator[Batch] = iter(stream)
@@ -55,17 +62,18 @@ def fit_stream(
     if first:
         request.count(first[0].width, "d")  # Before the work, rather than after it.
         if reread and (first[0].width > MATRIX_LIMIT or solver == "randomized"):
-            return fit_in_passes(stream, read, first[0], request, center, standardize)
-    return gather(read, tol).fit(n_components, center=center, standardize=standardize, **options)
+            return fit_in_passes(stream, read, first[0], request)
+    total = moments_of_stream(read, tol)
+    return total.fit(n_components, center=center, standardize=standardize, **options)
 
 
-def gather(batches: Iterable[Batch], tol: float | None) -> Moments:
-    gatherer = Gatherer(tol)
-    with _carrying(gatherer.moments):
+def moments_of_stream(batches: Iterable[Batch], tol: float | None) -> Moments:
+    running = RunningMoments(tol)
+    with _carrying(running.moments):
         for batch in batches:
             check_matrix_size(batch.width, TOO_WIDE)
-            gatherer.add(batch)
-    return gatherer.moments()
+            running.add(batch)
+    return running.moments()
 
 
 @contextlib.contextmanager

@@ -93,7 +93,7 @@ class Data:
             return gather_features(self.array, axis)
         if len(as_tuple(axis)) > 1:
             raise ValueError("a sparse matrix has one axis of features, and one of samples")
-        return self.array.transposed()
+        return self.array.mT
 
     def samples(self, feature_axis: FeatureAxis, stacked: bool | None = None) -> Array:
         """The array to fit, features last. `stacked` is None where stacks are not offered."""

@@ -19,6 +19,8 @@ class Request:
     tol: float | None = None
     seed: int = 0
     features: Features = PLAIN
+    center: Any = True
+    standardize: Any = False
 
     def __post_init__(self) -> None:
         check_choice("solver", self.solver, SOLVERS)

@@ -22,6 +22,12 @@ class Weights:
     used: int  # The rows of nonzero weight.
     samples: int  # How many samples they stand for.
 
+    @classmethod
+    def of_counts(cls, count: Array, least: float, used: int) -> "Weights":
+        """For rows that are no longer at hand, or whose weights have been checked."""
+        # Counts stand for as many rows as their sum, and proportions for the rows that have one.
+        return cls(None, count, least, used, max(used, int(least)))
+
 
 def read_weights(
     weights: Any, shape: tuple[int, ...], stack: tuple[int, ...], ops: Backend, dtype: DType
@@ -31,13 +37,15 @@ def read_weights(
     if weights is None:
         return Weights(None, float(n), n, n, n)
     data = Data(weights, name="weights")
-    if tuple(data.array.shape) != shape:
+    given = tuple(data.array.shape)
+    if given != shape and not (stack and _spans_rows(given, shape)):
         raise ValueError(
-            f"weights have shape {tuple(data.array.shape)}; they need x's shape without the "
-            f"feature axis, which is {shape}"
+            f"weights have shape {given}; they need x's shape without the feature axis, "
+            f"which is {shape}"
         )
     is_narrow = data.ops.itemsize(data.precision) == 4
-    values = ops.xp.reshape(_adopt(data, ops, dtype if is_narrow else ops.wide), (*stack, n, 1))
+    values = ops.xp.broadcast_to(_adopt(data, ops, dtype if is_narrow else ops.wide), shape)
+    values = ops.xp.reshape(values, (*stack, n, 1))
     if n == 0:
         return Weights(None, 0.0, 0, 0, 0)
     values, counts, facts = _facts(values, dtype)
@@ -54,11 +62,15 @@ def read_weights(
         )
     if stack:
         return Weights(values, counts, least, n, n)
-    # Counts stand for as many rows as their sum, and proportions for the rows that have one.
-    samples = max(int(used), int(least))
-    return Weights(
-        values, counts if ops.may_differentiate(values) else least, least, int(used), samples
-    )
+    read = Weights.of_counts(counts if ops.may_differentiate(values) else least, least, int(used))
+    return dataclasses.replace(read, values=values)
+
+
+def _spans_rows(given: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+    """Whether weights of the given shape have one for each row, and broadcast over a stack."""
+    sizes = zip(reversed(given), reversed(shape), strict=False)
+    is_broadcast = all(size in (1, wanted) for size, wanted in sizes)
+    return 0 < len(given) <= len(shape) and given[-1] == shape[-1] and is_broadcast
 
 
 @step

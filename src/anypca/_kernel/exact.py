@@ -8,8 +8,8 @@ from anypca._contract import MATRIX_LIMIT, Tolerance
 from anypca._kernel.expansion import ROUNDINGS, Expansion, roots_and_gains
 from anypca._kernel.functions import Kernel
 from anypca._linalg.basics import diagonal, length, nonzero
-from anypca._linalg.dense import eigh
 from anypca._linalg.derivative import perturbation
+from anypca._linalg.eigen import eigh
 from anypca._solvers import randomized
 from anypca._solvers.problem import Goal
 
@@ -83,12 +83,15 @@ def solve(operator: Operator, goal: Goal) -> tuple[Expansion, str, Array]:
     if can_loop and n > 400 and (goal.fraction or goal.count <= most):
         # Products with a stored matrix are cheap, so its directions are found to `tol` as well.
         relative = goal.tolerance.relative ** (1 if operator.stored is None else 2)
+        # Rounding in the products is as large again as that in the matrix.
         tolerance = operator.tolerance(relative)
-        iterate = functools.partial(randomized.krylov, operator.product)
-        ritz, count = randomized.search(iterate, operator.means, goal, tolerance, most)
-        if count:
+        iterated = goal._replace(tolerance=tolerance._replace(rounding=2 * tolerance.rounding))
+        ritz, count, converged = randomized.iterate(
+            operator.product, operator.means, iterated, most
+        )
+        if goal.fraction is None or converged:
             pairs = (ritz.values, ritz.vectors, ritz.residuals)
-            return _expansion(operator, *pairs, count), "randomized", ritz.converged
+            return _expansion(operator, *pairs, count), "randomized", converged
     check_size(n, n)
     values, vectors = _all_pairs(operator)
     count = goal.count_among(values)

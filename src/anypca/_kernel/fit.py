@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from anypca._backend import Array, backend_of, is_array, map_arrays, step
-from anypca._contract import Tolerance
+from anypca._contract import Tolerance, check_matrix_size, warn_unless
+from anypca._data.rows import Rows, subtract
+from anypca._data.statistics import Statistics, statistics_about
 from anypca._fitting.finish import leading_signs
-from anypca._fitting.pipeline import checked_survey
-from anypca._fitting.plan import warn_unless
+from anypca._fitting.pipeline import checked_statistics
 from anypca._input.data import Data, check_row_count, is_integer
 from anypca._input.finite import refuse_non_finite
 from anypca._input.request import Request, check_choice, check_number
@@ -22,10 +23,7 @@ from anypca._kernel.functions import KERNELS, WITH_GAMMA, Kernel
 from anypca._kernel.model import KernelModel
 from anypca._linalg.basics import hypot, length, nonzero, root
 from anypca._model.spectrum import solver_code
-from anypca._solvers.problem import Goal, check_matrix_size
-from anypca._view.base import Columns
-from anypca._view.dense import DenseSamples
-from anypca._view.survey import measure, subtract
+from anypca._solvers.problem import Goal
 
 
 def fit_kernel(
@@ -68,7 +66,7 @@ def fit_kernel(
     if landmarks is None:
         exact.check_size(n, 1 if request.fraction else count)
     tolerance = Tolerance.of_fit(tol, ops.epsilon(dtype), 1)
-    goal = Goal(count, request.fraction, tolerance, int(seed), may_refine=False)
+    goal = Goal(count=count, fraction=request.fraction, tolerance=tolerance, seed=int(seed))
 
     with ops.session(), ops.working_on(4 * n * limit):
         x = ops.xp.reshape(x.dense() if data.is_sparse else x, (n, d))
@@ -141,15 +139,14 @@ def _check_job(data: Data, request: Request, kernel: Any, landmarks: int | None,
     check_matrix_size(min(landmarks, n), "use fewer landmarks")
 
 
-def _survey(x: Array, dtype: Any, refuse: Callable[[], None]) -> Columns:
-    samples = DenseSamples(x=x, weights=None, count=float(x.shape[0]), dtype=dtype)
-    ops = samples.ops
-    columns = checked_survey(map_arrays(ops.stop_gradient, samples), False, refuse)
+def _survey(x: Array, dtype: Any, refuse: Callable[[], None]) -> Statistics:
+    rows = Rows.of(x, None, dtype)
+    rough = checked_statistics(map_arrays(rows.ops.stop_gradient, rows), None, False, refuse)
     # Measured again from the mean, the statistics have all their digits, and their gradients.
-    return measure(samples, columns.mean, nonzero(columns.spread))[0]
+    return step(statistics_about)(rows, rough.mean, nonzero(rough.spread))
 
 
-def _unit(kernel: Any, gamma: Any, x: Array, columns: Columns, ddof: float) -> Array:
+def _unit(kernel: Any, gamma: Any, x: Array, columns: Statistics, ddof: float) -> Array:
     """The length that the rows are divided by: 1/gamma for laplacian, and otherwise 1/√gamma."""
     ops, one = columns.ops, columns.ops.xp.ones_like(columns.mean[:, :1])
     if gamma is None or kernel not in WITH_GAMMA:
@@ -161,7 +158,7 @@ def _unit(kernel: Any, gamma: Any, x: Array, columns: Columns, ddof: float) -> A
 
 
 @step
-def _typical_length(columns: Columns, x: Array, kernel: str, ddof: float) -> Array:
+def _typical_length(columns: Statistics, x: Array, kernel: str, ddof: float) -> Array:
     ops, (n, d) = columns.ops, x.shape
     if kernel in ("poly", "sigmoid"):
         return nonzero(length(hypot(columns.mean, columns.spread)))
@@ -213,7 +210,7 @@ def _check_finite(values: Array) -> None:
 
 
 @step
-def _arrays(expansion: Expansion, kernel: Kernel, x: Array, columns: Columns) -> dict[str, Any]:
+def _arrays(expansion: Expansion, kernel: Kernel, x: Array, columns: Statistics) -> dict[str, Any]:
     ops = expansion.ops
     # The linear kernel alone has units, which were divided out.
     size = kernel.unit[0, 0] if kernel.function == "linear" else 1.0

@@ -70,7 +70,7 @@ class Kernel(Tree):
             block = ops.cast(block, self.unit.dtype)
             return ops.copy(diagonal(self.against(block)(block))[:, None])
 
-        return ops.map_blocks(with_itself, [x], 2048 if ops.on_gpu else 128)
+        return ops.map_blocks(with_itself, [x], ops.profile.diagonal_rows)
 
     def measured(self, x: Array) -> "Kernel":
         """This kernel, having seen how far its training rows lie from the origin."""

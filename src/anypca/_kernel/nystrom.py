@@ -13,7 +13,7 @@ from anypca._contract import Tolerance
 from anypca._kernel.expansion import ROUNDINGS, Expansion, roots_and_gains
 from anypca._kernel.functions import Kernel
 from anypca._linalg.basics import diagonal, nonzero, root
-from anypca._linalg.dense import eigh
+from anypca._linalg.eigen import eigh
 from anypca._solvers.problem import Goal
 
 _ROUNDS = 12

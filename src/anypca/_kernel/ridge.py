@@ -3,10 +3,10 @@
 from typing import Any
 
 from anypca._backend import Array
+from anypca._contract import check_matrix_size
 from anypca._kernel.functions import Kernel
 from anypca._model.apply import Side, apply, features
 from anypca._model.mapping import Mapping
-from anypca._solvers.problem import check_matrix_size
 
 
 class KernelRidge(Mapping):

@@ -36,8 +36,7 @@ def two_floats(large: Array, small: Array) -> tuple[Array, Array]:
 
 def split_at_float32(a: Array) -> tuple[Array, Array]:
     """The part of `a` that float32 can hold, and the rest, both in the dtype of `a`."""
-    ops = backend_of(a)
-    rounded = ops.cast(ops.cast(a, ops.xp.float32), a.dtype)
+    rounded = backend_of(a).rounded_to_float32(a)
     return rounded, a - rounded
 
 

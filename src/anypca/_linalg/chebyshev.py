@@ -1,60 +1,135 @@
 """The largest eigenpairs of a semidefinite matrix A that is in memory.
 
-Products are cheap here, so each round multiplies the Ritz vectors by T(A), a Chebyshev polynomial
-that is small below the block's eigenvalues and steep above them. The change to each vector is
-computed from its residual, so the matrix's own precision will do for all but one product a round.
+This is Chebyshev-filtered subspace iteration (Rutishauser, "Simultaneous iteration method for
+symmetric matrices", 1970). A block of rows is multiplied by a polynomial of A that is small below
+the block's eigenvalues and steep above them. It needs only products and Cholesky QR, and then one
+small `eigh`. It departs from the usual method in carrying the polynomials' recurrence on through
+each QR, by mixing both of its terms alike, so that a steep spectrum does not limit the degree.
 """
 
 import math
 
-from anypca._backend import Array, backend_of
-from anypca._linalg.basics import unit_rows
-from anypca._linalg.dense import project_out
-from anypca._linalg.krylov import Ritz, Space, Target, polish, rayleigh_ritz, whiten_rows
+from anypca._backend import Array, Tree, backend_of
+from anypca._linalg.basics import nonzero, squared_norms
+from anypca._linalg.eigen import Eigenpairs, eigh, unconverged
+from anypca._linalg.orthogonal import cholesky_mixing, cholesky_qr
 
-_TOP = 6  # Eigenvalues this many times the block's last are kept out of the corrections.
-
-
-def leading_eigenpairs(matrix: Array, start: Array, target: Target) -> Ritz:
-    """Gives up, unconverged, when a full `eigh` looks like being quicker."""
-    ops, (width, size) = backend_of(matrix), start.shape
-    wide = ops.cast(matrix, ops.wide)
-    rows, budget = ops.matmul(ops.cast(start, ops.wide), wide), 10 * size / width
-    for rounds in range(12):
-        basis = polish(whiten_rows(unit_rows(rows), 1e-11))
-        ritz = rayleigh_ritz(Space(basis=basis, images=ops.matmul(basis, wide)), width, target)
-        values, error = ops.to_numpy(ritz.values), ops.to_numpy(ritz.errors).max()
-        if not values[-1] > 1e-13 * values[0]:  # The rank has run out.
-            return ritz._replace(errors=ritz.errors + math.inf)
-        # Each product shrinks the error of the last wanted pair by the square of this rate.
-        rate = math.acosh(max(2 * values[target.count - 1] / values[-1] - 1, 1.0001))
-        needed = math.ceil(math.log(max(error, 2)) / (2 * rate)) + 2
-        if error <= 1 or (rounds and needed > budget):
-            break
-        # No direction may outgrow the rest too far. Once sorted, the rows can take more steps.
-        top = max(1, int((values > _TOP * values[-1]).sum()))
-        steepest = math.acosh(max(2 * values[top] / values[-1] - 1, 1.0001))
-        steps = min(needed, int(math.log(1e10 if rounds else 1e5) / steepest), 14)
-        rows = ritz.vectors + ops.cast(_corrections(matrix, ritz, top, steps), ops.wide)
-        budget -= steps + 4
-    return ritz
+_SPARE_SHARE, _SPARE_COUNT, _ALIGNMENT = 0.5, 10, 8
+_POWER_STEPS = 3  # These give a first idea of where the block's eigenvalues end.
+_USUAL_RATE = 2.4  # Factors of e by which a product shrinks an error, if variances fall as 1/j.
+_SLOWEST_RATE = 1e-3
+_MOST_GROWTH = 1e8  # Between two QRs, of the first direction against the last.
+_MOST_DEGREE = 3
+_STEEPEST = 1e12
+_ROUNDINGS = 4
 
 
-def _corrections(matrix: Array, ritz: Ritz, top: int, steps: int) -> Array:
-    """v·T(A) / T(θ) - v for each Ritz pair, by the polynomials' recurrence."""
-    ops, half = backend_of(matrix), ritz.values[-1] / 2
-    scaled = (
-        ritz.vectors[:top, :],
-        ritz.residuals / half,
-        ritz.values[:, None] / half - 1,
-        1 / half,
-    )
-    basis, residuals, values, gain = (ops.cast(a, matrix.dtype) for a in scaled)
-    weights = 1 / values
-    before, current = 0 * residuals, weights * residuals
-    for _ in range(steps - 1):
-        step = project_out(ops.matmul(current, matrix), basis) * gain - current + residuals
-        step -= weights / 2 * before
-        weights = 1 / (2 * values - weights)
-        before, current = current, 2 * weights * step
-    return current
+def block_width(count: int, size: int) -> int:
+    width = (1 + _SPARE_SHARE) * count + _SPARE_COUNT
+    return min(size, _ALIGNMENT * math.ceil(width / _ALIGNMENT))
+
+
+class _State(Tree):
+    values: Array
+    vectors: Array
+    errors: Array
+    # On the host, unless traced: the products that convergence still needs, and those spent.
+    needed: Array
+    spent: Array
+
+
+def leading_eigenpairs(
+    matrix: Array, start: Array, count: int, relative: float, rounding: Array, budget: float
+) -> tuple[Eigenpairs, Array]:
+    """Iterate from the rows `start`. Returns the block's pairs, and whether `count` converged.
+
+    A value has converged when it is right to `relative`, or well below the matrix's own
+    `rounding`. The search is given up once it looks like taking more than `budget` products.
+    """
+    ops = backend_of(matrix)
+    xp = ops.xp
+
+    def advance(state: _State) -> _State:
+        vectors = _filtered(matrix, state.vectors, state.values, state.needed)
+        values, vectors, errors = _rayleigh_ritz(matrix, vectors, count)
+        floor = xp.sum(vectors[..., :count, :] ** 2 * rounding, axis=-1) * relative**0.5
+        shortfalls = errors / nonzero(relative * abs(values[..., :count]) + floor)
+        needed = ops.read(_products_needed(values, shortfalls))
+        spent = state.spent + state.needed
+        return _State(values=values, vectors=vectors, errors=errors, needed=needed, spent=spent)
+
+    def is_done(state: _State) -> Array:
+        return ~((state.needed > 0) & (state.spent + state.needed <= budget))
+
+    vectors = start
+    for _ in range(_POWER_STEPS):
+        vectors = cholesky_qr(ops.matmul(vectors, matrix))
+    quotients = xp.sum(ops.matmul(vectors, matrix) * vectors, axis=-1)
+    usual = math.ceil(-math.log(relative) / _USUAL_RATE)
+    state = advance(_State(values=quotients, vectors=vectors, errors=None, needed=usual, spent=0))
+    state = state._replace(spent=0 * state.needed + usual)
+    state = backend_of(state.needed).loop(advance, state, is_done)
+
+    values, vectors = ops.cast(state.values, ops.wide), ops.cast(state.vectors, ops.wide)
+    unit = _ROUNDINGS * ops.epsilon(matrix.dtype)
+    # Products with the matrix are rounded about as its own entries were.
+    errors = unit * abs(values) + xp.sum(vectors**2 * ops.cast(rounding, ops.wide), axis=-1)
+    errors += xp.concat([ops.cast(state.errors, ops.wide), 0 * values[..., count:]], axis=-1)
+    pairs = Eigenpairs(values=values, vectors=vectors, errors=errors, coupling=0 * values[..., :1])
+    return pairs, state.needed == 0
+
+
+def _filtered(matrix: Array, vectors: Array, values: Array, products: Array) -> Array:
+    """Orthonormal rows that span vectors·T(A), for a polynomial T of about this degree."""
+    ops = backend_of(matrix)
+    xp = ops.xp
+    largest = nonzero(xp.max(abs(values), axis=-1, keepdims=True))
+    edge = xp.maximum(xp.min(values, axis=-1, keepdims=True), largest / _STEEPEST)
+    gain = 2 / edge[..., None]  # Maps the unwanted eigenvalues, from 0 to the edge, onto [-1, 1].
+    growth = ops.read(xp.log(xp.max(4 * largest / edge)))
+    scalars = backend_of(growth)
+    degree = scalars.xp.floor(math.log(_MOST_GROWTH) / growth)
+    degree = scalars.xp.where(degree >= 1, scalars.xp.minimum(degree, _MOST_DEGREE), 1.0)
+
+    def mapped(rows: Array) -> Array:
+        return ops.matmul(rows, matrix) * gain - rows
+
+    def recur(terms: tuple[Array, Array]) -> tuple[Array, Array]:
+        previous, current = terms
+        return current, 2 * mapped(current) - previous
+
+    def orthonormal(terms: tuple[Array, Array]) -> tuple[Array, Array]:
+        mixing = cholesky_mixing(terms[1])
+        return ops.matmul(mixing, terms[0]), ops.matmul(mixing, terms[1])
+
+    def advance(terms: tuple[Array, Array]) -> tuple[Array, Array]:
+        return scalars.repeat(recur, orthonormal(terms), degree)
+
+    rounds = scalars.xp.ceil((products - 1) / degree)
+    _, vectors = scalars.repeat(advance, (vectors, mapped(vectors)), rounds)
+    return cholesky_qr(cholesky_qr(vectors))
+
+
+def _rayleigh_ritz(matrix: Array, basis: Array, count: int) -> tuple[Array, Array, Array]:
+    ops = backend_of(matrix)
+    images = ops.matmul(basis, matrix)
+    wide = ops.cast(basis, ops.wide)
+    projected = ops.inner(wide.mT, ops.cast(images, ops.wide).mT)
+    values, mixing = (ops.cast(a, matrix.dtype) for a in eigh((projected + projected.mT) / 2))
+    vectors = ops.matmul(mixing, basis)
+    residuals = ops.matmul(mixing[..., :count, :], images)
+    residuals -= ops.matmul(ops.inner(residuals.mT, basis.mT), basis)
+    errors = unconverged(values, squared_norms(residuals), basis.shape[-1])
+    # Where the rank has run out, Cholesky QR leaves rows short.
+    is_whole = abs(squared_norms(vectors[..., :count, :]) - 1) < ops.epsilon(matrix.dtype) ** 0.75
+    return values, vectors, ops.xp.where(is_whole, errors, math.inf)
+
+
+def _products_needed(values: Array, shortfalls: Array) -> Array:
+    """Each product shrinks an error by the square of the polynomials' growth at that value."""
+    xp = backend_of(values).xp
+    edge = xp.maximum(values[..., -1:], nonzero(abs(values[..., :1])) / _STEEPEST)
+    mapped = 2 * values[..., : shortfalls.shape[-1]] / edge - 1
+    rates = 2 * xp.acosh(xp.where(mapped > 1, mapped, 1.0)) + _SLOWEST_RATE
+    needed = xp.ceil(xp.log(nonzero(shortfalls)) / rates) + 2
+    return xp.max(xp.where(shortfalls <= 1, 0.0, needed))

@@ -1,61 +1,49 @@
 """The largest eigenpairs of a symmetric operator that is known only by its products.
 
-A restarted block Krylov method: the basis grows by the residuals of its best (Ritz) vectors.
-A block wider than the count wanted misses no copy of a repeated eigenvalue.
+This is restarted block Krylov iteration (Musco and Musco, "Randomized block Krylov methods for
+stronger and faster approximate singular value decomposition", 2015). It departs from the paper in
+going on until the residuals are small, and in restarting from the best vectors, which bounds the
+memory and clears the rounding of earlier products. A block wider than the count that is wanted
+misses no copy of a repeated eigenvalue.
 """
 
 import math
 from collections.abc import Callable
+from typing import Self
 
-import numpy as np
+from anypca._backend import Array, Tree, backend_of, static, step
+from anypca._contract import NOISE_TOLERANCE, Tolerance
+from anypca._linalg.basics import diagonal, nonzero, root, squared_norms
+from anypca._linalg.eigen import LAPACK_ERROR, eigh, graded_eigh, unconverged
+from anypca._linalg.orthogonal import cholesky_qr, new_directions, project_out
 
-from anypca._backend import Array, Backend, Tree, backend_of, map_arrays, static, step
-from anypca._contract import Tolerance
-from anypca._linalg.basics import diagonal, nonzero, root, squared_norms, unit_rows
-from anypca._linalg.dense import eigh, graded_eigh, householder_qr, project_out
+Product = Callable[[Array], Array]
 
 MOST_PASSES = 1000
+# Spare vectors open a gap between the wanted pairs and the rest. Products like multiples of 8.
+_SPARE_SHARE, _SPARE_COUNT, _ALIGNMENT = 0.2, 4, 8
+# The basis restarts at about this many rows, within these numbers of blocks.
+_BASIS_ROWS, _FEWEST_BLOCKS, _MOST_BLOCKS = 512, 4, 8
+_ROUNDINGS = 8  # In one stored product.
+_SAFETY = 2
+# Stopping early may use the floor only for eigenvalues below this share of the first.
+VERY_SMALL = 1e-5
+# Residuals that are all rounding prove little, but so many more passes would show what they hid.
+_QUIET_PASSES = 3
+_MOST_STUCK = 6
+_SPEED_UP = 1.2  # Convergence quickens as the basis grows, so expect this times the best rate.
+_TINY = 1e-30
 
 
 def block_width(count: int, size: int) -> int:
-    """Vectors in a block. The spare ones open a gap between the wanted pairs and the rest."""
-    return min(size, 8 * math.ceil((1.2 * count + 4) / 8))
-
-
-def narrow_width(count: int, size: int) -> int | None:
-    """The rows of a narrow block, where one is worth a try."""
-    stride, width = max(16, 8 * math.ceil(0.3 * count / 8)), block_width(count, size)
-    return stride if 2 * stride <= width <= size / 8 and count + stride // 2 <= width else None
-
-
-def start_block(like: Array, width: int, seed: int) -> Array:
-    """`width` random orthonormal rows for each problem in `like`."""
-    ops = backend_of(like)
-    *stack, _, size = like.shape
-    rows = _orthonormal(ops.random((width, size), (seed,), like.dtype))
-    return ops.xp.broadcast_to(rows, (*stack, width, size))
-
-
-@step
-def _orthonormal(random: Array) -> Array:
-    width, size = random.shape
-    # A random block far from square is well conditioned, and needs no Householder QR.
-    return whiten_rows(random, 0.0) if 4 * width <= size else householder_qr(random)
+    width = (1 + _SPARE_SHARE) * count + _SPARE_COUNT
+    return min(size, _ALIGNMENT * math.ceil(width / _ALIGNMENT))
 
 
 class Target(Tree):
     count: int = static()
     tolerance: Tolerance
-    graded: bool = static()  # Whether eigenvalues below ε·λ₁ matter. Needs a semidefinite operator.
-
-
-class Space(Tree):
-    basis: Array  # Rows that are orthonormal, or zero.
-    images: Array  # Their products with the operator.
-
-    @property
-    def ops(self) -> Backend:
-        return backend_of(self.basis)
+    is_semidefinite: bool = static()  # Only then can eigenvalues below ε·λ₁ be resolved.
 
 
 class Ritz(Tree):
@@ -64,220 +52,230 @@ class Ritz(Tree):
     values: Array
     vectors: Array
     residuals: Array
-    # Per wanted pair, as a share of what is allowed: the error that more passes would remove,
-    # and the error from rounding in the stored products, which only a restart removes.
-    errors: Array
+    errors: Array  # Of the wanted values.
+    # The worst error as a share of what is allowed: that which more passes would remove; the same
+    # if nothing is hiding under the rounding; and the rounding, which only a restart removes.
+    shortfalls: Array
+
+
+class _Space(Tree):
+    basis: Array  # Rows that are orthonormal, or zero.
+    images: Array  # Their products with the operator.
+
+
+class _Progress(Tree):
+    """The numbers that steer the loop: on the host, unless they are traced."""
+
+    shortfalls: Array
+    passes: Array
+    blocks: Array  # In the basis.
+    quiet: Array  # Passes for which the residuals have been no more than rounding.
+    stuck: Array  # Checks in a row that have found nothing but too much rounding.
+    rates: Array  # By how many factors of e the shortfall fell, in each of the last two checks.
 
     @property
-    def ops(self) -> Backend:
-        return backend_of(self.values)
+    def is_converged(self) -> Array:
+        strict, lenient, rounding = self.shortfalls
+        return (rounding <= 1) & ((strict <= 1) | (lenient <= 1) & (self.quiet >= _QUIET_PASSES))
 
     @property
-    def converged(self) -> Array:
-        return ~self.ops.xp.any(self.errors > 1)
+    def is_stuck(self) -> Array:
+        """Whether rounding is all that is left, and too much."""
+        _, lenient, rounding = self.shortfalls
+        return (rounding > 1) & (lenient <= rounding)
+
+    @property
+    def distance(self) -> Array:
+        return self.ops.xp.log(self.ops.xp.max(self.shortfalls[1:]) + _TINY)
+
+    def is_hopeless(self, patience: float) -> Array:
+        """Whether convergence looks like taking more than `patience` further passes."""
+        is_spent = (self.passes >= min(3 * patience, MOST_PASSES)) | ~(self.distance < math.inf)
+        expected = _SPEED_UP * self.ops.xp.max(self.rates) * patience
+        is_slow = (self.distance > 0) & (self.distance > expected) & ~self.is_stuck
+        return is_spent | (self.stuck > _MOST_STUCK) | is_slow & (patience < MOST_PASSES)
+
+    def after(self, shortfalls: Array, passes: int, restarts: Array) -> Self:
+        xp = self.ops.xp
+        progress = self._replace(shortfalls=shortfalls)
+        return progress._replace(
+            passes=self.passes + passes + restarts,
+            blocks=xp.where(restarts, 1, self.blocks) + passes,
+            quiet=xp.where(xp.all(shortfalls[1:] <= 1), self.quiet + passes, 0),
+            stuck=xp.where(progress.is_stuck, self.stuck + 1, 0),
+            rates=xp.stack([self.rates[1], (self.distance - progress.distance) / passes]),
+        )
 
 
 def leading_eigenpairs(
-    product: Callable[[Array], Array], start: Array, target: Target, patience: float = MOST_PASSES
-) -> Ritz:
-    """Iterate from the orthonormal rows `start` until the target is met.
+    product: Product, start: Array, target: Target, patience: float = MOST_PASSES
+) -> tuple[Ritz, Array]:
+    """Iterate from the orthonormal rows `start`. Returns the pairs, and whether they converged.
 
-    `product(v)` is v·A, for an A of norm near 1. The search is given up, unconverged, once it
-    looks like needing more than `patience` further passes. A `start` narrower than `block_width`
-    needs fewer products in all, but is given up too if it might miss a repeated eigenvalue.
+    `product(v)` is v·A, for an A of norm near 1. The search is given up once it looks like
+    needing more than `patience` further passes.
     """
-    ops, (stride, size) = backend_of(start), start.shape[-2:]
-    width = max(stride, block_width(target.count, size))
-    most_blocks = max(4, min(512 // width, 6 if ops.compiles else 12))
-    most_rows = width * min(most_blocks, math.ceil(size / width))
+    ops, (width, size) = backend_of(start), start.shape[-2:]
+    passes = ops.profile.passes_per_check
+    most_blocks = min(max(_BASIS_ROWS // width, _FEWEST_BLOCKS), _MOST_BLOCKS)
+    most_blocks = min(most_blocks, max(math.ceil(size / width), 1 + passes))
     # Where each new shape costs a compilation, the basis starts as zeros at its full size.
-    spare = most_rows - width if ops.compiles else 0
-    space = _new_space(start, product(start), spare)
-    if ops.is_traced(space.images):
-        return _iterate_traced(product, space, width, target, patience)
+    padding = (most_blocks - 1) * width * ops.profile.fixed_shapes
 
-    rows, history = stride, list[float]()
-    while stride < width and rows < 2 * width:  # Too soon to look for convergence.
-        fresh = _new_directions(
-            project_out(space.images[-stride:, :], space.basis), space.basis, stride
+    def begin(rows: Array) -> tuple[_Space, Array]:
+        images = product(rows)
+        return _padded(_Space(basis=rows, images=images), padding), images
+
+    def extend(space: _Space, seeds: Array) -> tuple[_Space, Ritz]:
+        for _ in range(passes):
+            rows = new_directions(seeds, space.basis)
+            seeds = product(rows)
+            space = _grown(space, rows, seeds)
+        return space, _rayleigh_ritz(space, width, target)
+
+    def advance(state: tuple[_Space, Ritz, _Progress]) -> tuple[_Space, Ritz, _Progress]:
+        space, ritz, progress = state
+        restarts = progress.is_stuck | (progress.blocks + passes > most_blocks)
+        space, seeds = progress.ops.unless(
+            restarts, lambda: begin(_polished(ritz.vectors)), lambda: (space, ritz.residuals)
         )
-        space, rows = _grow(space, fresh, product(fresh)), rows + stride
-    current = target._replace(graded=False)  # Until rounding is all that is left.
-    while True:
-        ritz = rayleigh_ritz(space, width, current)
-        # The one value read of a pass. A stack goes on until its worst problem is done.
-        remaining, rounding = ops.to_numpy(ritz.errors).reshape(-1, 2, target.count).max(axis=0)
-        pending = remaining > np.maximum(rounding, 1)
-        history.append(max(remaining.max(), rounding.max()))
-        if stride < width and _may_miss_copies(ritz, stride):
-            return ritz._replace(errors=ritz.errors + math.inf)
-        # Random vectors can have small residuals and yet miss an eigenvalue; their images cannot.
-        is_random = len(history) == 1 and rows == width < size
-        if (history[-1] <= 1 and not is_random) or _is_hopeless(history, patience):
-            return ritz
-        if not is_random and (rows >= most_rows or not pending.any()):
-            best, current = polish(ritz.vectors), current if pending.any() else target
-            space, rows = _new_space(best, product(best), spare), width
-        else:
-            settled = 0 if ops.compiles else int(np.argmax(pending)) // 8 * 8
-            fresh = _new_directions(
-                ritz.residuals[..., settled:, :] if settled else ritz.residuals, space.basis, stride
-            )
-            space, rows = _grow(space, fresh, product(fresh)), rows + fresh.shape[-2]
+        space, ritz = extend(space, seeds)
+        return space, ritz, progress.after(ops.read(ritz.shortfalls), passes, restarts)
+
+    def is_done(state: tuple[_Space, Ritz, _Progress]) -> Array:
+        return state[2].is_converged | state[2].is_hopeless(patience)
+
+    space, ritz = extend(*begin(start))
+    progress = _first_progress(ops.read(ritz.shortfalls), 1 + passes)
+    _, ritz, progress = progress.ops.loop(advance, (space, ritz, progress), is_done)
+    return ritz, progress.is_converged
 
 
-def _may_miss_copies(ritz: Ritz, stride: int) -> bool:
-    """A block finds at most one copy of an eigenvalue per row. Half as many is a warning."""
-    values, span = ritz.ops.to_numpy(ritz.values), stride // 2
-    return not (values[-1] > 1e-6 * values[0] and np.all(values[span:] < 0.97 * values[:-span]))
-
-
-def _is_hopeless(history: list[float], patience: float) -> bool:
-    if len(history) >= min(3 * patience + 3, MOST_PASSES) or math.isnan(history[-1]):
-        return True
-    if len(history) < 3 or patience >= MOST_PASSES:
-        return False
-    # Convergence speeds up as the basis grows, so expect better than the best rate so far.
-    rate = max(math.log(a / b) for a, b in zip(history[-3:], history[-2:], strict=False) if b > 0)
-    return math.log(history[-1]) > 1.2 * rate * patience
-
-
-def _iterate_traced(
-    product: Callable[[Array], Array], space: Space, width: int, target: Target, patience: float
-) -> Ritz:
-    """The same iteration with its choices made by masks, since values cannot be read."""
-    ops, most_rows = space.ops, space.basis.shape[-2]
-    xp = ops.xp
-
-    def advance(state: tuple[Space, Ritz, Array, Array]) -> tuple[Space, Ritz, Array, Array]:
-        space, ritz, rows, passes = state
-        pending = xp.any(ritz.errors[..., 0, :] > xp.maximum(ritz.errors[..., 1, :], 1))
-        grows = (rows < most_rows) & (pending | (passes == 1))
-        fresh = xp.where(
-            grows, _new_directions(ritz.residuals, space.basis, width), polish(ritz.vectors)
+def _first_progress(shortfalls: Array, passes: int) -> _Progress:
+    ops = backend_of(shortfalls)
+    if ops.is_traced(shortfalls) and not ops.loops_when_traced:
+        raise ValueError(
+            "solver='randomized' repeats until the values converge, which this kind of tracing "
+            "does not allow; use solver='auto'"
         )
-        space = _grow(map_arrays(lambda a: grows * a, space), fresh, product(fresh))
-        return space, rayleigh_ritz(space, width, target), grows * rows + width, passes + 1
-
-    def finished(state: tuple[Space, Ritz, Array, Array]) -> Array:
-        _, ritz, _, passes = state
-        return (ritz.converged & (passes > 1)) | (passes >= min(2 * patience + 2, MOST_PASSES))
-
-    return ops.repeat(advance, (space, rayleigh_ritz(space, width, target), width, 1), finished)[1]
-
-
-@step
-def _new_space(rows: Array, images: Array, spare: int) -> Space:
-    ops = backend_of(rows)
-    if not spare:
-        return Space(basis=rows, images=images)
-    zeros = ops.xp.zeros((*rows.shape[:-2], spare, rows.shape[-1]), dtype=rows.dtype)
-    return Space(
-        basis=ops.xp.concat([zeros, rows], axis=-2), images=ops.xp.concat([zeros, images], axis=-2)
+    zero = ops.xp.zeros_like(shortfalls[0])
+    rates = ops.xp.full_like(shortfalls[:2], math.inf)  # No rate is known yet.
+    count = zero + passes
+    return _Progress(
+        shortfalls=shortfalls, passes=count, blocks=count, quiet=zero, stuck=zero, rates=rates
     )
 
 
 @step
-def _grow(space: Space, rows: Array, images: Array) -> Space:
+def _polished(rows: Array) -> Array:
+    return cholesky_qr(rows)
+
+
+@step
+def _padded(space: _Space, padding: int) -> _Space:
+    if not padding:
+        return space
+    xp, (*stack, _, size) = space.ops.xp, space.basis.shape
+    zeros = xp.zeros((*stack, padding, size), dtype=space.basis.dtype, device=space.ops.device)
+    return _Space(
+        basis=xp.concat([zeros, space.basis], axis=-2),
+        images=xp.concat([zeros, space.images], axis=-2),
+    )
+
+
+@step
+def _grown(space: _Space, rows: Array, images: Array) -> _Space:
     xp = space.ops.xp
-    used = rows.shape[-2] if space.ops.compiles else 0  # Zero rows that make room.
-    return Space(
-        basis=xp.concat([space.basis[..., used:, :], rows], axis=-2),
-        images=xp.concat([space.images[..., used:, :], images], axis=-2),
+    replaced = rows.shape[-2] * space.ops.profile.fixed_shapes  # Zero rows that make way.
+    return _Space(
+        basis=xp.concat([space.basis[..., replaced:, :], rows], axis=-2),
+        images=xp.concat([space.images[..., replaced:, :], images], axis=-2),
     )
 
 
 @step
-def _new_directions(residuals: Array, basis: Array, most: int) -> Array:
-    """Orthonormal rows along the residuals' main directions. Dependent ones become zero."""
-    ops = backend_of(basis)
-    epsilon = ops.epsilon(basis.dtype)
-    rows = whiten_rows(unit_rows(residuals), 4 * epsilon)[..., : min(most, residuals.shape[-2]), :]
-    return whiten_rows(project_out(rows, basis), 0.1)
-
-
-def whiten_rows(rows: Array, smallest: float) -> Array:
-    ops = backend_of(rows)
-    values, vectors = eigh(ops.gram(rows.mT))
-    gains = ops.xp.where(values > smallest, 1 / nonzero(root(values)), 0.0)
-    return ops.matmul(ops.cast(gains[..., None] * vectors, rows.dtype), rows)
-
-
-@step
-def polish(rows: Array) -> Array:
-    """One Newton step toward orthonormal rows, so that rounding cannot build up over restarts."""
-    ops = backend_of(rows)
-    return 1.5 * rows - 0.5 * ops.matmul(ops.gram(rows.mT), rows)
-
-
-@step
-def rayleigh_ritz(space: Space, width: int, target: Target) -> Ritz:
+def _rayleigh_ritz(space: _Space, width: int, target: Target) -> Ritz:
     ops, basis, images = space.ops, space.basis, space.images
-    xp, dtype = ops.xp, basis.dtype
-    values, mixing, doubt = _projected_eigenpairs(space, target)
-    values, mixing = values[..., :width], mixing[..., :width, :]
+    xp, count, tolerance = ops.xp, target.count, target.tolerance
+    projected = ops.inner(basis.mT, images.mT)
+    small = ops.in_float64(_projected_eigenpairs, projected, squared_norms(basis), width, target)
+    values, mixing, solver_errors = (ops.cast(a, basis.dtype) for a in small)
     vectors = ops.matmul(mixing, basis)
     residuals = project_out(ops.matmul(mixing, images) - values[..., None] * vectors, basis)
 
-    # The rounding in a product with q is in scale with σ₁·‖Xq‖, where the operator is XᵀX.
-    wanted = slice(0, target.count)
-    sizes = abs(xp.sum(basis * images, axis=-1) * values[..., :1]) + squared_norms(images)
-    sizes = xp.sum(mixing[..., wanted, :] ** 2 * sizes[..., None, :], axis=-1)
-    rounding = xp.maximum(8 * ops.epsilon(dtype) * xp.sqrt(sizes), doubt)
+    # The rounding in the product of XᵀX with a row q is in scale with ‖X·q‖.
+    wanted, directions = values[..., :count], vectors[..., :count, :]
+    largest = nonzero(xp.max(abs(diagonal(projected)), axis=-1, keepdims=True))
+    squares = xp.maximum(abs(diagonal(projected)), squared_norms(images) / largest)
+    sizes = root(xp.sum(mixing[..., :count, :] ** 2 * squares[..., None, :], axis=-1))
+    reach = xp.maximum(tolerance.reach(wanted, directions), sizes)
+    rounding = xp.maximum(_ROUNDINGS * ops.epsilon(basis.dtype) * sizes * reach, solver_errors)
 
-    # An eigenvalue is off by r²/gap, for a residual r and its gap to those outside the block (Li
-    # and Li's bound). With no gap, one that is higher by δ shows as a residual of only δ/√size.
-    squares = squared_norms(residuals[..., wanted, :])
-    gaps = values[..., wanted] - values[..., -1:]
-    is_noise = xp.sqrt(squares) <= rounding + target.tolerance.noise(values)
-    hidden = xp.where(is_noise, squares, squares / basis.shape[-1])
-    remaining = 2 * squares / nonzero(gaps + xp.sqrt(gaps**2 + 4 * hidden))
+    squares = squared_norms(residuals[..., :count, :])
+    strict = unconverged(values, squares, basis.shape[-1])
+    floor = tolerance._replace(relative=0.0).slack(wanted, directions)
+    is_rounding = root(squares) <= xp.maximum(rounding, floor / _SAFETY)
+    lenient = xp.where(is_rounding, unconverged(values, squares, 1), strict)
 
-    # The floor is there for rounding. Stopping early may use it only for very small eigenvalues.
-    values_wanted, tolerance = values[..., wanted], target.tolerance
-    slack, strict = (t.slack(values_wanted) for t in (tolerance, tolerance._replace(floor=0.0)))
-    strict = xp.where(values_wanted > 1e-5 * values[..., :1], strict, slack)
-    errors = 2 * xp.stack([remaining / nonzero(strict), rounding / nonzero(slack)], axis=-2)
-    return Ritz(values=values, vectors=vectors, residuals=residuals, errors=errors)
-
-
-def _projected_eigenpairs(space: Space, target: Target) -> tuple[Array, Array, Array]:
-    """The eigenpairs of the operator within the basis, and a bound on each wanted value's error."""
-    ops, basis = space.ops, space.basis
-    xp, dtype = ops.xp, basis.dtype
-    projected = ops.inner(basis.mT, space.images.mT)
-    projected = (projected + projected.mT) / 2
-    # Sink the zero rows of the basis below every true eigenvalue.
-    is_zero = ops.cast(squared_norms(basis) < 0.5, dtype)
-    depth = 2 * nonzero(xp.max(abs(diagonal(projected)), axis=-1, keepdims=True))
-    sunk = projected - (depth * is_zero)[..., None] * ops.eye(basis.shape[-2], dtype)
-    values, mixing = (ops.cast(a, dtype) for a in eigh(sunk))
-    wanted = values[..., : target.count]
-    plain = values, mixing, 4 * ops.epsilon(ops.wide) * abs(values[..., :1]) + 0 * wanted
-    if not target.graded or dtype != ops.wide:
-        return plain
-    is_enough = 4 * plain[2] <= target.tolerance.slack(wanted)
-    return ops.unless(
-        is_enough, lambda: plain, lambda: _graded_if_better(projected, is_zero, plain)
+    slack = tolerance.slack(wanted, directions)
+    allowed = nonzero(_allowed_unconverged(values, slack, floor, target))
+    shares = xp.stack([strict / allowed, lenient / allowed, rounding / nonzero(slack)])
+    return Ritz(
+        values=values,
+        vectors=vectors,
+        residuals=residuals,
+        errors=lenient + rounding,
+        shortfalls=_SAFETY * xp.max(xp.reshape(shares, (3, -1)), axis=-1),
     )
 
 
-def _graded_if_better(
-    projected: Array, is_zero: Array, plain: tuple[Array, Array, Array]
+def _allowed_unconverged(values: Array, slack: Array, floor: Array, target: Target) -> Array:
+    """The floor is there for rounding, and the variance that is left over has its own tolerance."""
+    xp, count, tolerance = backend_of(values).xp, target.count, target.tolerance
+    wanted = values[..., :count]
+    relative = tolerance._replace(floor=0.0).slack(wanted)
+    allowed = xp.where(wanted > VERY_SMALL * values[..., :1], relative, slack)
+    if not target.is_semidefinite or count == values.shape[-1]:
+        return allowed
+    spare = xp.sum(abs(values[..., count:]), axis=-1, keepdims=True)
+    leftover = xp.maximum(spare, 1 - xp.sum(wanted, axis=-1, keepdims=True) - VERY_SMALL)
+    return xp.minimum(allowed, xp.maximum(NOISE_TOLERANCE / 2 * leftover / count, floor))
+
+
+def _projected_eigenpairs(
+    projected: Array, lengths: Array, width: int, target: Target
 ) -> tuple[Array, Array, Array]:
-    ops, dtype, count = backend_of(projected), projected.dtype, plain[2].shape[-1]
-    xp = ops.xp
-    # Rounding can leave the matrix indefinite. Raising its diagonal by as much mostly mends that.
-    roots = root(diagonal(projected))
-    noise = 4 * ops.epsilon(dtype) * xp.max(roots, axis=-1, keepdims=True) * (1 - is_zero)
-    lift = (roots + noise) ** 2 - diagonal(projected)
-    values, mixing = graded_eigh(projected + lift[..., None] * ops.eye(roots.shape[-1], dtype))
-    # What is left is clipped. That too only raises the matrix, so Rayleigh quotients show the harm.
-    wanted = mixing[..., :count, :]
-    errors = abs(values[..., :count] - xp.sum(ops.matmul(wanted, projected) * wanted, axis=-1))
-    is_better = xp.all(errors <= 16 * plain[2], axis=-1, keepdims=True)
-    return (
-        xp.where(is_better, values, plain[0]),
-        xp.where(is_better[..., None], mixing, plain[1]),
-        xp.where(is_better, errors, plain[2]),
-    )
+    """The leading eigenpairs of the operator within the basis, and the wanted values' errors."""
+    ops, count = backend_of(projected), target.count
+    xp, is_double = ops.xp, projected.dtype == ops.wide
+    projected = ops.cast(projected, ops.wide)
+    projected = (projected + projected.mT) / 2
+    identity = ops.eye(projected.shape[-1], ops.wide)
+    # Sink the zero rows of the basis below every true eigenvalue.
+    is_zero = lengths < 1 / 2
+    depth = 2 * nonzero(xp.max(abs(diagonal(projected)), axis=-1, keepdims=True))
+    values, mixing = eigh(projected - xp.where(is_zero, depth, 0.0)[..., None] * identity)
+    errors = LAPACK_ERROR / 2 * abs(values[..., :1]) + 0 * values[..., :count]
+    plain = values[..., :width], mixing[..., :width, :], errors
+    if not (target.is_semidefinite and is_double):
+        return plain
+
+    def graded() -> tuple[Array, Array, Array]:
+        # Rounding can leave the matrix indefinite. Raising its diagonal mostly mends that.
+        roots = root(diagonal(projected))
+        noise = xp.where(is_zero, 0.0, LAPACK_ERROR / 2 * xp.max(roots, axis=-1, keepdims=True))
+        lift = (roots + noise) ** 2 - diagonal(projected)
+        values, mixing = graded_eigh(projected + lift[..., None] * identity)
+        # What is left is clipped, which raises it too, so Rayleigh quotients show all the harm.
+        wanted = mixing[..., :count, :]
+        quotients = xp.sum(ops.matmul(wanted, projected) * wanted, axis=-1)
+        harm = abs(values[..., :count] - quotients)
+        is_better = xp.all(harm <= _SAFETY * _ROUNDINGS * errors, axis=-1, keepdims=True)
+        return (
+            xp.where(is_better, values[..., :width], plain[0]),
+            xp.where(is_better[..., None], mixing[..., :width, :], plain[1]),
+            xp.where(is_better, harm, errors),
+        )
+
+    is_enough = 2 * _SAFETY * errors <= target.tolerance.slack(values[..., :count])
+    return ops.unless(is_enough, lambda: plain, graded)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from anypca._backend import Array, Backend, DType, backend_of, step
+from anypca._data.pooled import as_rows
 from anypca._input import xarrays
 from anypca._input.axes import as_tuple, fitted_axis, is_several, read_axis, spread_features
 from anypca._input.data import Data
@@ -15,7 +16,6 @@ from anypca._input.features import Axis, FeatureAxis, Features, Names
 from anypca._input.finite import refuse_non_finite
 from anypca._input.frames import column_labels, is_frame, labelled_frame
 from anypca._model.mapping import Mapping
-from anypca._view.pooled import as_rows
 
 RowFunction = Callable[[Any, Array], Array]
 

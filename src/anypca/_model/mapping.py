@@ -8,12 +8,11 @@ import numpy as np
 from anypca._backend import Array, Backend, DType, Tree, backend_of, is_array, map_arrays, static
 from anypca._backend.portable import add
 from anypca._backend.sparse import Csr
+from anypca._data.rows import row_bytes, subtract
 from anypca._input.axes import is_integer
 from anypca._input.data import read_like
 from anypca._input.features import PLAIN, Axis, Features, Names
 from anypca._linalg.basics import split_at_float32
-from anypca._view.sparse import SparseSamples
-from anypca._view.survey import row_bytes, subtract
 
 
 def per_problem(value: Any, axes: int = 1) -> Any:
@@ -106,9 +105,13 @@ class Mapping(Tree):
             return self
         with source.session():
             if ops.itemsize(dtype) < source.itemsize(self.mean.dtype):
-                mean, lost = split_at_float32(self.mean)
-                model = self._replace(mean=mean, mean_remainder=lost + self.mean_remainder)
+                model = self._with_split_mean()
             return map_arrays(lambda a: ops.adopt(a, source, dtype), model)
+
+    def _with_split_mean(self) -> Self:
+        """With a mean that float32 can hold, and the rest of it in the remainder."""
+        mean, lost = split_at_float32(self.mean)
+        return self._replace(mean=mean, mean_remainder=lost + self.mean_remainder)
 
     # For the row functions of subclasses
 
@@ -118,7 +121,7 @@ class Mapping(Tree):
         size = row_bytes(x, dtype) * max(x.shape[-1], width) // x.shape[-1]
         rows = ops.block_rows(max(size, 1), least=256)
         if isinstance(x, Csr):
-            return ops.xp.concat([function(block.dense()) for block in x.row_blocks(rows)])
+            return ops.map_blocks(lambda block: function(block.dense()), [x], rows)
         return ops.map_blocks(function, [x], rows)
 
     def _centre(self, block: Array) -> Array:
@@ -132,8 +135,7 @@ class Mapping(Tree):
         ops = self.ops
         mean, remainder = self.mean[..., None, :], self.mean_remainder[..., None, :]
         if isinstance(x, Csr) and x.shape[0]:
-            samples = SparseSamples(x, None, x.shape[0], self.mean.dtype)
-            return samples.less(mean, remainder, self.scale[None, :]).project(directions)
+            return self._project_sparse(x.astype(mean.dtype), directions / self.scale)
         if x.shape[-2] <= directions.shape[-2]:
             return self._each_block(x, lambda block: ops.matmul(self._centre(block), directions.mT))
         # With many rows it is cheaper to scale the directions than the data.
@@ -144,6 +146,17 @@ class Mapping(Tree):
             return add(ops.matmul(subtract(block, mean), matrix), shift)
 
         return self._each_block(x, scores)
+
+    def _project_sparse(self, x: Csr, directions: Array) -> Array:
+        ops, mean = self.ops, self.mean[None, :]
+        # Only a column over half full can have a mean far above its spread, which subtracting
+        # after the product would cancel. Filling it in at most doubles its entries.
+        stored = x.with_data(ops.xp.ones_like(x.data)).column_sums()
+        shift = ops.xp.where(stored > x.shape[0] / 2, mean, 0.0)
+        columns = ops.copy(directions.mT)
+        scores = (x - shift).matmul(columns)
+        scores -= ops.matmul((mean - shift) + self.mean_remainder, columns)
+        return scores
 
     def _restore(self, z: Array, decode: Callable[[Array], Array], width: int = 0) -> Array:
         """Decode rows to centred and scaled features, and those to the input's units."""

@@ -8,7 +8,7 @@ import numpy as np
 from anypca._backend import Array, backend_of
 from anypca._input.features import FeatureAxis
 from anypca._linalg.basics import length, nonzero, root, squared_norms
-from anypca._linalg.dense import project_out
+from anypca._linalg.orthogonal import project_out
 from anypca._model.apply import RowFunction, Side, apply, features, labelled_loadings
 from anypca._model.mapping import per_problem
 from anypca._model.rotation import Rotation, rotation_of
@@ -175,7 +175,7 @@ class Model(Spectrum):
             return (self.components * self._deviations()[..., None]).mT
 
     def _with_fixed_structure(self) -> Self:
-        if self.ties is not None or not self.ops.compiles:
+        if self.ties is not None or not self.ops.profile.fixed_shapes:
             return self
         ties = self.ops.xp.zeros_like(self.components[..., : self.n_components])
         return self._replace(ties=ties)

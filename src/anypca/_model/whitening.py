@@ -7,7 +7,7 @@ from anypca._backend import Array, is_array, static, step
 from anypca._input.features import FeatureAxis
 from anypca._input.request import check_choice, check_number
 from anypca._linalg.basics import hypot, nonzero
-from anypca._linalg.dense import project_out
+from anypca._linalg.orthogonal import project_out
 from anypca._model.apply import Side, apply, features
 from anypca._model.mapping import Mapping, per_problem
 
@@ -40,7 +40,7 @@ class Whitening(Mapping):
         Returns:
             For "zca", an array of the shape of `x`. For "pca", one laid out as scores are.
         """
-        return apply(self, Whitening._whiten, x, feature_axis, features(self), self._white())
+        return self._transform(x, feature_axis, check=True)
 
     def inverse_transform(self, z: Any, *, feature_axis: FeatureAxis = None) -> Any:
         """The points that have these white rows, in the units of the data.
@@ -68,6 +68,9 @@ class Whitening(Mapping):
             f"Whitening({self.method!r}, {self.forward.shape[-2]} components of {self.n_features} "
             f"features, eps={self.eps:g}, {self.ops.describe(self.forward)})"
         )
+
+    def _transform(self, x: Any, axis: FeatureAxis, check: bool) -> Any:
+        return apply(self, Whitening._whiten, x, axis, features(self), self._white(), check)
 
     def _white(self) -> Side:
         if self.method == "zca":

@@ -1,124 +1,204 @@
-"""The eigenvectors of XᵀX: one symmetric product, judged, and refined if it falls short."""
+"""The eigenvectors of XᵀX (Hotelling, 1933), from the cheapest product that proves good enough.
 
-import functools
+Forming XᵀX squares the condition number, so the result is judged. Directions that are in doubt are
+measured again from the data by one thin product, as in the Rayleigh-Ritz method. If that does not
+settle them, XᵀX is formed in the next precision. In the last resort all directions are measured,
+which is as accurate as an SVD.
+"""
 
-from anypca._backend import Array, backend_of, step
-from anypca._contract import Tolerance
-from anypca._linalg import chebyshev
-from anypca._linalg.basics import diagonal, nonzero
-from anypca._linalg.dense import eigh, graded_eigh, rounding_in
-from anypca._solvers import randomized
-from anypca._solvers.problem import Goal, Solution, exact_solution, leading_part
-from anypca._view.base import View
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from anypca import _tuning
+from anypca._backend import Array, DType, Tree, backend_of
+from anypca._contract import EXACT_ENTRIES, FLOAT64_EPSILON, Tolerance
+from anypca._data.accumulator import Scatter
+from anypca._data.operator import Centred
+from anypca._data.rows import Source
+from anypca._linalg import chebyshev, krylov
+from anypca._linalg.basics import diagonal, root
+from anypca._linalg.eigen import Eigenpairs, all_eigenpairs, graded_eigenpairs
+from anypca._solvers import cost
+from anypca._solvers.judge import outside_shares, with_rounding
+from anypca._solvers.problem import Goal, Solution, solution_of
+
+_MOST_MEASURED = 1 / 3  # Of all directions. Measuring more costs as much as a better product.
+_ALIGNMENT = 16  # Of the number measured, so that JAX sees few shapes.
+# Iterating to the square of the tolerance makes the directions right too, not only the values.
+_DIRECTION_SAFETY, _FINEST = 16, 64 * FLOAT64_EPSILON
+_SCORE_ROUNDINGS, _PRODUCT_ROUNDINGS = 2, 8
 
 
-def solve(view: View, goal: Goal) -> Solution:
-    scatter, squares = view.scatter()
-    quick = solve_scatter(scatter, squares, goal)
-    if not goal.may_refine:
-        return quick
-    return view.ops.unless(quick.accurate, lambda: quick, lambda: _refine(view, scatter, goal))
+class _Estimate(Tree):
+    """The wanted eigenpairs of a computed XᵀX and some spare ones, and what lies beyond those."""
+
+    pairs: Eigenpairs
+    rounding: Array
+    edge: Array  # No value beyond is higher.
+    rest: Array  # The sum of the values beyond.
+    rest_error: Array
+
+    def judged(self, goal: Goal, first_measured: int) -> Solution:
+        pairs = with_rounding(self.pairs, self.rounding, self.edge, first_measured)
+        count = goal.count_among(pairs.values)
+        return solution_of(pairs, count, goal.tolerance, self.rest, self.rest_error)
 
 
-def solve_scatter(scatter: Array, squares: Array, goal: Goal) -> Solution:
-    """Decompose XᵀX, given its diagonal `squares` summed apart, and judge the result."""
-    values, vectors, count = _leading_pairs(scatter, goal) or _all_pairs(scatter, goal)
-    return _judge(scatter, squares, values, vectors, count, goal.tolerance)
+def precisions(source: Source, goal: Goal) -> list[DType]:
+    """The dtypes in which to try XᵀX, cheapest first."""
+    ops, dtype, entries = source.ops, source.dtype, math.prod(source.shape)
+    if source.filled is not None:
+        return [ops.wide]  # A sparse product spends its time on indices.
+    if dtype == ops.wide or not goal.may_change_method:
+        return [dtype] if not _half_pays(source, goal) else [ops.xp.float16, dtype]
+    if ops.profile.quick_float64:
+        is_small = entries * min(source.shape[-2:]) <= _tuning.SMALL_WORK
+        return [ops.wide] if is_small else [dtype, ops.wide]
+    return [ops.xp.float16, dtype] if _half_pays(source, goal) else [dtype]
 
 
-def _all_pairs(scatter: Array, goal: Goal) -> tuple[Array, Array, int]:
-    values, vectors = eigh(scatter)
-    return values, vectors, goal.count_among(values)
-
-
-def _leading_pairs(scatter: Array, goal: Goal) -> tuple[Array, Array, int] | None:
-    """Only the pairs wanted, where they are few enough for that to be quicker."""
-    ops = backend_of(scatter)
-    most = most_leading(scatter.shape[-1])
-    if ops.on_gpu or ops.compiles or ops.wide == ops.xp.float32 or scatter.ndim > 2:
-        return None
-    if not most or (goal.fraction is None and goal.count > most) or ops.is_traced(scatter):
-        return None
-    # Squaring the tolerance makes the directions, and not only the variances, right to it.
-    tolerance = Tolerance(relative=goal.tolerance.relative**2, rounding=64 * ops.epsilon(ops.wide))
-    iterate = functools.partial(chebyshev.leading_eigenpairs, scatter)
-    ritz, count = randomized.search(
-        iterate, ops.cast(scatter[:1, :], ops.wide), goal, tolerance, most
+def _half_pays(source: Source, goal: Goal) -> bool:
+    return (
+        source.dtype == source.ops.xp.float32
+        and goal.may_change_method
+        and math.prod(source.shape) > EXACT_ENTRIES
+        and cost.half_products_pay(source, goal)
     )
-    return (ritz.values, ritz.vectors, count) if count and ops.holds(ritz.converged) else None
 
 
-def most_leading(size: int) -> int:
-    return size // 6 if size >= 512 else 0
+def solve(operator: Centred, goal: Goal) -> Solution:
+    first, *later = precisions(operator.source, goal)
+    return _solve(operator, operator.known_scatter or operator.scatter(first), later, goal)
 
 
-@step
-def _judge(
-    scatter: Array, squares: Array, values: Array, vectors: Array, count: int, tolerance: Tolerance
-) -> Solution:
-    """Bound what rounding in XᵀX, which follows each column's own size, did to its eigenvalues."""
-    ops, size = backend_of(scatter), scatter.shape[-1]
-    xp, dtype = ops.xp, scatter.dtype
-    solution = leading_part(values, vectors, count, dtype)
-    kept, is_whole = solution.vectors, values.shape[-1] == size
-    doubt = rounding_in(scatter, squares)
-    errors = xp.sum(kept**2 * doubt[..., None, :], axis=-1)
-    if dtype == ops.wide:
-        errors = errors + _eigh_errors(scatter, values, vectors, count, is_whole)
-    slack = tolerance.slack(solution.values)
-    accurate = xp.all(errors <= slack, axis=-1)
+def _solve(operator: Centred, scatter: Scatter, later: list[DType], goal: Goal) -> Solution:
+    ops = operator.ops
+    estimate, solution = ops.in_float64(_decomposed, scatter, goal)
+    width, size = estimate.pairs.vectors.shape[-2:]
 
-    if count < size:
-        # Nor may a discarded direction have been pushed below a kept one. On those directions,
-        # diag(doubt) is at most `room`, plus the trace of whatever exceeds `room`.
-        gap = ops.cast(values[..., count - 1 : count] - values[..., count : count + 1], dtype)
-        room = (gap + slack[..., -1:]) / 2
-        outside = abs(1 - xp.sum(kept**2, axis=-2))
-        excess = xp.sum(xp.where(doubt > room, doubt - room, 0.0) * outside, axis=-1)
-        accurate = accurate & (excess <= room[..., 0])
-    if not is_whole:
-        rest = xp.sum(ops.cast(diagonal(scatter), values.dtype)) - xp.sum(values[:count])
-        solution = solution._replace(leftover=ops.cast(rest, dtype)[None])
-    return solution._replace(accurate=accurate)
+    def more_precisely() -> Solution:
+        if later:
+            return _solve(operator, operator.scatter(later[0]), later[1:], goal)
+        return _all_measured(operator, scatter, goal)
+
+    def doubtful_measured() -> Solution:
+        first = _first_doubtful(solution, width)
+        if not goal.may_change_method:
+            return _measured(operator, estimate, first, goal)[1]
+        if width - first == size or (later and width - first > _MOST_MEASURED * size):
+            return more_precisely()
+        return _measured(operator, estimate, first, goal)[1].or_else(more_precisely)
+
+    return solution.or_else(doubtful_measured)
 
 
-def _eigh_errors(
-    scatter: Array, values: Array, vectors: Array, count: int, is_whole: bool
-) -> Array:
-    """What the departure of VᵀCV from a diagonal implies for the kept eigenvalues."""
-    ops = backend_of(scatter)
-    xp = ops.xp
-    if not is_whole:
-        return 64 * ops.epsilon(scatter.dtype)
-    kept = values[..., :count, None]
-    images = ops.matmul(vectors[..., :count, :], scatter)
-    departure = abs(
-        ops.matmul(images, vectors.mT) - kept * ops.eye(values.shape[-1], kept.dtype)[:count, :]
+def _decomposed(scatter: Scatter, goal: Goal) -> tuple[_Estimate, Solution]:
+    ops, size = scatter.ops, scatter.matrix.shape[-1]
+    xp, pairs = ops.xp, _leading_pairs(scatter, goal)
+    rest = rest_error = 0 * pairs.values[..., :1]
+    if pairs.values.shape[-1] < size:
+        trace = xp.sum(ops.cast(diagonal(scatter.matrix), ops.wide), axis=-1, keepdims=True)
+        rest = trace - xp.sum(pairs.values, axis=-1, keepdims=True)
+        outside = ops.cast(scatter.rounding, ops.wide) * outside_shares(pairs.vectors)
+        rest_error = xp.sum(outside, axis=-1) + xp.sum(pairs.errors, axis=-1, keepdims=True)
+    edge = pairs.values[..., -1:]
+    estimate = _Estimate(
+        pairs=pairs, rounding=scatter.rounding, edge=edge, rest=rest, rest_error=rest_error
     )
-    gaps = abs(kept - values[..., None, :])
-    return xp.sum(departure * (departure / nonzero(xp.maximum(gaps, departure))), axis=-1)
+    return estimate, estimate.judged(goal, first_measured=size)
 
 
-def _refine(view: View, scatter: Array, goal: Goal) -> Solution:
-    """One more pass, with no branches, that is as accurate as an SVD."""
-    ops = view.ops
-    if view.dtype != ops.wide and not ops.on_gpu:
-        # float32 data, squared, fits in float64. On most GPUs that would be very slow.
-        values, vectors = eigh(view.widened().scatter()[0])
-    else:
-        # Rotated by the rough eigenvectors, each column's rounding is in scale with its variance.
-        rough = _rough_basis(scatter)
-        values, vectors = _rotate_back(view.rotated_scatter(rough), rough)
-    return exact_solution(values, vectors, goal, view.dtype)
+def _leading_pairs(scatter: Scatter, goal: Goal) -> Eigenpairs:
+    """The pairs that the goal wants and a few more: by iteration, where that is quicker."""
+    ops, matrix, size = scatter.ops, scatter.matrix, scatter.matrix.shape[-1]
+    most = cost.most_worth_filtering(ops.profile, matrix.shape)
+
+    def from_all() -> Eigenpairs:
+        pairs = all_eigenpairs(matrix)
+        return pairs.first(krylov.block_width(goal.count_among(pairs.values), size))
+
+    def iterate(count: int, tolerance: Tolerance) -> tuple[Eigenpairs, Array]:
+        width = chebyshev.block_width(count, size)
+        start = ops.random((width, size), (goal.seed,), matrix.dtype)
+        relative = max(tolerance.relative**2 / _DIRECTION_SAFETY, _FINEST)
+        budget = cost.filter_budget(ops.profile, matrix.shape, width)
+        return chebyshev.leading_eigenpairs(
+            matrix, start, count, relative, scatter.rounding, budget
+        )
+
+    if goal.first_count > most or (ops.is_traced(matrix) and not ops.loops_when_traced):
+        return from_all()
+    pairs, count, converged = goal.search(iterate, size, most)
+    width = krylov.block_width(count, size)
+    return backend_of(converged).unless(converged, lambda: pairs.first(width), from_all)
 
 
-@step
-def _rough_basis(scatter: Array) -> Array:
-    return backend_of(scatter).cast(eigh(scatter)[1], scatter.dtype)
+def _first_doubtful(solution: Solution, width: int) -> int:
+    if solution.ops.is_traced(solution.is_right):
+        return 0
+    is_right = solution.ops.to_numpy(solution.is_right).reshape(-1, solution.values.shape[-1])
+    count = width - int(np.argmin(is_right.all(axis=0)))
+    # A few more are measured, since a close neighbour would be coupled to the first.
+    return max(width - _ALIGNMENT * math.ceil((count + _ALIGNMENT / 4) / _ALIGNMENT), 0)
 
 
-@step
-def _rotate_back(rotated: Array, rough: Array) -> tuple[Array, Array]:
-    ops = backend_of(rough)
-    values, vectors = graded_eigh(rotated)
-    return values, ops.matmul(ops.cast(vectors, rough.dtype), rough)
+def _all_measured(operator: Centred, scatter: Scatter, goal: Goal) -> Solution:
+    return measure_all(operator, operator.ops.in_float64(all_eigenpairs, scatter.matrix), goal)
+
+
+def measure_all(operator: Centred, pairs: Eigenpairs, goal: Goal) -> Solution:
+    """The solution within the span of `pairs`, whose vectors must span all the rows of X."""
+    nothing = 0 * pairs.coupling
+    estimate = _Estimate(
+        pairs=pairs._replace(coupling=nothing),
+        rounding=0 * pairs.vectors[..., :1, :],
+        edge=nothing,
+        rest=nothing,
+        rest_error=nothing,
+    )
+    estimate, solution = _measured(operator, estimate, 0, goal)
+    return solution.or_else(lambda: _measured(operator, estimate, 0, goal)[1])
+
+
+def _measured(
+    operator: Centred, estimate: _Estimate, first: int, goal: Goal
+) -> tuple[_Estimate, Solution]:
+    """With the pairs from `first` on replaced by the best ones in their span."""
+    ops = operator.ops
+    basis = ops.cast(estimate.pairs.vectors[..., first:, :], operator.dtype)
+    return ops.in_float64(_rayleigh_ritz, estimate, basis, operator.projected_scatter(basis), goal)
+
+
+def _rayleigh_ritz(
+    estimate: _Estimate, basis: Array, projected: Array, goal: Goal
+) -> tuple[_Estimate, Solution]:
+    ops, first = backend_of(basis), estimate.pairs.values.shape[-1] - basis.shape[-2]
+    xp, epsilon, kept = ops.xp, ops.epsilon(basis.dtype), estimate.pairs.first(first)
+
+    def by(solver: Callable[[Array], Eigenpairs]) -> tuple[_Estimate, Solution]:
+        small = solver(projected)
+        vectors = ops.matmul(ops.cast(small.vectors, basis.dtype), basis)
+        values = xp.concat([ops.cast(kept.values, ops.wide), small.values], axis=-1)
+        vectors = xp.concat([ops.cast(a, ops.wide) for a in (kept.vectors, vectors)], axis=-2)
+        # Rounding in the scores, and in their product.
+        reach = goal.tolerance.reach(values, vectors) + 0 * values
+        scores = _SCORE_ROUNDINGS * epsilon * reach[..., first:]
+        sizes = xp.sum(
+            small.vectors**2 * ops.cast(diagonal(projected), ops.wide)[..., None, :], axis=-1
+        )
+        errors = small.errors + scores * (2 * root(small.values) + scores)
+        errors += _PRODUCT_ROUNDINGS * epsilon * sizes
+        if first:  # A value that has risen past one that was not measured is that much in doubt.
+            ceiling = values[..., first - 1 : first]
+            errors += xp.where(small.values > ceiling, small.values - ceiling, 0.0)
+            values = xp.concat([values[..., :first], xp.minimum(small.values, ceiling)], axis=-1)
+        errors = xp.concat([ops.cast(kept.errors, ops.wide), errors], axis=-1)
+        result = estimate._replace(
+            pairs=kept._replace(values=values, vectors=vectors, errors=errors)
+        )
+        return result, result.judged(goal, first)
+
+    quick = by(all_eigenpairs)
+    return ops.unless(quick[1].is_right, lambda: quick, lambda: by(graded_eigenpairs))

@@ -1,23 +1,71 @@
-"""The eigenvectors of XXᵀ, mapped back: for far more features than rows."""
+"""The eigenvectors of XXᵀ, mapped back: for far more features than rows.
+
+This is the method of snapshots (Sirovich, "Turbulence and the dynamics of coherent structures",
+1987). If u is an eigenvector of XXᵀ, then Xᵀu is one of XᵀX, with the same eigenvalue.
+"""
 
 from collections.abc import Callable
 
-from anypca._linalg.dense import orthonormalise
+from anypca._backend import step
+from anypca._contract import Tolerance
+from anypca._data.operator import Centred
+from anypca._linalg.eigen import Eigenpairs
+from anypca._linalg.krylov import VERY_SMALL
+from anypca._linalg.orthogonal import orthonormalise
 from anypca._solvers import covariance
 from anypca._solvers.problem import Goal, Solution
-from anypca._view.base import View
+
+Solver = Callable[[Centred, Goal], Solution]
+
+_ROUNDINGS = 2  # In a vector that has been mapped back.
 
 
-def solve(view: View, goal: Goal) -> Solution:
-    return on_transpose(covariance.solve, view, goal)
+def solve(operator: Centred, goal: Goal) -> Solution:
+    return on_transpose(covariance.solve, operator, goal)
 
 
-def on_transpose(solver: Callable[[View, Goal], Solution], view: View, goal: Goal) -> Solution:
-    """If u is an eigenvector of XXᵀ, then Xᵀu is one of XᵀX, with the same eigenvalue.
+def on_transpose(solver: Solver, operator: Centred, goal: Goal) -> Solution:
+    """Solve for Xᵀ, and map the vectors back.
 
-    Mapping back magnifies a small component's error along the large ones, and gives noise where
-    the rank runs out. Orthonormalising in order mends both.
+    XXᵀ mixes the columns, so that all directions get the rounding of the largest. If smaller
+    columns deserve better, the vectors that were mapped back are measured against X itself.
     """
-    transposed = view.transposed()
+    tolerance = goal.tolerance
+    mixed = goal._replace(tolerance=tolerance._replace(column_sizes=None))
+    rough = _mapped_back(solver, operator, mixed)
+
+    def measured() -> Solution:
+        if goal.may_change_method:
+            whole = _mapped_back(solver, operator, mixed.with_count(goal.rank))
+            return covariance.measure_all(operator, _as_pairs(whole), goal)
+        within = goal.with_count(rough.values.shape[-1])
+        better = covariance.measure_all(operator, _as_pairs(rough), within)
+        # Measuring removes rounding, but not what an iteration left in the very small values.
+        is_large = rough.values > VERY_SMALL * rough.values[..., :1]
+        is_right = rough.is_right & (solution.is_right | is_large)
+        return rough._replace(values=better.values, vectors=better.vectors, is_right=is_right)
+
+    solution = _judged(rough, tolerance, operator.ops.epsilon(operator.dtype))
+    return operator.ops.unless(solution.is_right | ~rough.is_right, lambda: rough, measured)
+
+
+def _mapped_back(solver: Solver, operator: Centred, goal: Goal) -> Solution:
+    """Mapping back magnifies a small component's error along the large ones, and gives noise where
+    the rank runs out. Orthonormalising in order mends both."""
+    ops, transposed = operator.ops, operator.transposed()
     solution = solver(transposed, goal)
-    return solution._replace(vectors=orthonormalise(transposed.project(solution.vectors).mT))
+    vectors = orthonormalise(transposed.scores(ops.cast(solution.vectors, operator.dtype)).mT)
+    return solution._replace(vectors=ops.cast(vectors, ops.wide))
+
+
+@step
+def _judged(solution: Solution, tolerance: Tolerance, epsilon: float) -> Solution:
+    errors = solution.errors + (_ROUNDINGS * epsilon) ** 2 * solution.values[..., :1]
+    return solution._replace(is_right=errors <= tolerance.slack(solution.values, solution.vectors))
+
+
+def _as_pairs(solution: Solution) -> Eigenpairs:
+    values, errors = solution.values, solution.errors
+    return Eigenpairs(
+        values=values, vectors=solution.vectors, errors=errors, coupling=errors[..., :1]
+    )

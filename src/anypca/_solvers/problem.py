@@ -1,74 +1,106 @@
 """What a solver is asked for, and what it returns."""
 
-import dataclasses
-from typing import Self
+import math
+from collections.abc import Callable
+from typing import Self, TypeVar
 
 import numpy as np
 
-from anypca._backend import Array, Backend, DType, Tree, backend_of, step
-from anypca._contract import MATRIX_LIMIT, Tolerance
-from anypca._linalg.spectrum import count_for_fraction
+from anypca._backend import Array, Tree, backend_of, static, step
+from anypca._contract import Tolerance
+from anypca._linalg.eigen import Eigenpairs
+from anypca._linalg.spectrum import count_for_fraction, predict_count
+
+T = TypeVar("T")
+
+FIRST_GUESS = 22  # The components first sought for a fraction.
+_ROUGH = 0.2  # The tolerance of that first look.
+_MARGIN, _MOST_GROWTH = 1.15, 16  # Of the count that is sought next.
+_SHARE_ROUNDING = 1 / 8  # A sum of shares is known to this part of the floor.
 
 
-@dataclasses.dataclass(frozen=True)
-class Goal:
-    count: int  # With a fraction, the most that can be needed.
-    fraction: float | None
+class Goal(Tree):
+    count: int = static()  # With a fraction, the most that can be needed.
+    fraction: float | None = static(default=None)
     tolerance: Tolerance
-    seed: int
-    may_refine: bool
-    nulls: int = 0  # Components wanted beyond `count`, which can have no variance.
+    seed: int = static(default=0)
+    rank: int = static(default=0)  # The most components that can have any variance.
+    nulls: int = static(default=0)  # Components wanted beyond `count`, which can have none.
+    may_change_method: bool = static(default=False)
+
+    @property
+    def first_count(self) -> int:
+        return self.count if self.fraction is None else min(FIRST_GUESS, self.count)
 
     def count_for(self, values: Array) -> int | None:
         """How many of these leading eigenvalues to keep, or None if more are needed."""
         if self.fraction is None:
             return self.count
-        ops = backend_of(values)
-        shares = np.asarray(ops.to_numpy(values), dtype=float)[: self.count]
-        count = count_for_fraction(shares, self.fraction, self.tolerance.floor / 8)
+        shares = np.asarray(backend_of(values).to_numpy(values), dtype=float)[: self.count]
+        count = count_for_fraction(shares, self.fraction, _SHARE_ROUNDING * self.tolerance.floor)
         return self.count if count is None and len(shares) == self.count else count
 
     def count_among(self, values: Array) -> int:
-        """How many to keep, where these are all the eigenvalues there are."""
-        return self.count_for(values) or self.count
+        """How many to keep, where no more eigenvalues are to be had."""
+        return self.count_for(values) or min(self.count, values.shape[-1])
 
     def with_count(self, count: int) -> Self:
-        return dataclasses.replace(self, count=count, fraction=None, nulls=0)
+        return self._replace(count=count, fraction=None, nulls=0)
+
+    def search(
+        self, iterate: Callable[[int, Tolerance], tuple[T, Array]], size: int, most: int
+    ) -> tuple[T, int, Array]:
+        """Leading eigenpairs by `iterate(count, tolerance)`, the count to keep, and if that worked.
+
+        For a fraction, a rough look predicts the count, which then grows until the fraction is
+        reached or the count would pass `most`.
+        """
+        if self.fraction is None:
+            pairs, converged = iterate(self.count, self.tolerance)
+            return pairs, self.count, converged
+        count, tolerance = self.first_count, self.tolerance._replace(relative=_ROUGH)
+        while True:
+            pairs, converged = iterate(count, tolerance)
+            values = pairs.values[:count]  # type: ignore[attr-defined]
+            enough = self.count_for(values)
+            if enough and tolerance is self.tolerance:
+                return pairs, enough, converged
+            shares = backend_of(values).to_numpy(values)
+            needed = enough or min(predict_count(shares, self.fraction, size), self.count)
+            if needed > most or (most < self.count and not converged):
+                return pairs, count, np.False_
+            count = min(math.ceil(_MARGIN * needed) + 2, _MOST_GROWTH * count, self.count)
+            tolerance = self.tolerance
 
 
 class Solution(Tree):
-    values: Array  # Eigenvalues, descending: shares of the whole variance.
+    """The leading eigenpairs of XᵀX, for an X of unit norm, in the device's widest precision."""
+
+    values: Array  # Descending shares of the whole variance.
     vectors: Array
+    errors: Array  # Of the values.
+    is_right: Array  # For each value, whether the contract is known to hold.
     leftover: Array  # The share that is not in `values`.
-    accurate: Array  # Whether the contract is known to hold.
+    leftover_error: Array
     ties: Array | None = None  # See `perturbation`.
 
-    @property
-    def ops(self) -> Backend:
-        return backend_of(self.values)
-
-
-def exact_solution(values: Array, vectors: Array, goal: Goal, dtype: DType) -> Solution:
-    """The wanted part of a whole decomposition that needs no judging."""
-    return leading_part(values, vectors, goal.count_among(values), dtype)
+    def or_else(self, otherwise: Callable[[], "Solution"]) -> "Solution":
+        """This solution if all of it is right."""
+        return self.ops.unless(self.is_right, lambda: self, otherwise)
 
 
 @step
-def leading_part(values: Array, vectors: Array, count: int, dtype: DType) -> Solution:
-    ops = backend_of(values)
+def solution_of(
+    pairs: Eigenpairs, count: int, tolerance: Tolerance, rest: Array = 0.0, rest_error: Array = 0.0
+) -> Solution:
+    """The first `count` pairs. `rest` is the share of the variance that is in none of the pairs."""
+    ops, kept = backend_of(pairs.values), pairs.first(count)
+    is_spare = ops.cast(ops.arange(pairs.values.shape[-1]) >= count, pairs.values.dtype)
     return Solution(
-        values=ops.cast(values[..., :count], dtype),
-        vectors=ops.cast(vectors[..., :count, :], dtype),
-        leftover=ops.cast(ops.xp.sum(values[..., count:], axis=-1, keepdims=True), dtype)
-        if count < values.shape[-1]
-        else ops.xp.zeros_like(values[..., :1], dtype=dtype),
-        accurate=ops.xp.ones_like(values[..., 0], dtype=ops.xp.bool),
+        values=kept.values,
+        vectors=kept.vectors,
+        errors=kept.errors,
+        is_right=kept.errors <= tolerance.slack(kept.values, kept.vectors),
+        leftover=rest + ops.xp.sum(is_spare * pairs.values, axis=-1, keepdims=True),
+        leftover_error=rest_error + ops.xp.sum(is_spare * pairs.errors, axis=-1, keepdims=True),
     )
-
-
-def check_matrix_size(size: int, advice: str) -> None:
-    if size > MATRIX_LIMIT:
-        raise MemoryError(
-            f"this needs a {size:,} × {size:,} matrix ({8 * size**2 / 2**30:,.1f} GiB), and the "
-            f"limit is {MATRIX_LIMIT:,} × {MATRIX_LIMIT:,}; {advice}"
-        )

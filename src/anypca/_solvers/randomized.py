@@ -2,107 +2,100 @@
 
 import functools
 import math
-from collections.abc import Callable
 
-from anypca._backend import Array, backend_of, step
-from anypca._contract import Tolerance
-from anypca._linalg.dense import householder_qr, orthonormalise
-from anypca._linalg.krylov import (
-    MOST_PASSES,
-    Ritz,
-    Target,
-    block_width,
-    leading_eigenpairs,
-    narrow_width,
-    start_block,
-)
+from anypca._backend import Array, backend_of, map_arrays, step
+from anypca._contract import MATRIX_LIMIT, Tolerance, check_matrix_size
+from anypca._data.operator import Centred
+from anypca._linalg import krylov
+from anypca._linalg.basics import nonzero, root, squared_norms
+from anypca._linalg.orthogonal import orthonormalise, random_basis
 from anypca._linalg.spectrum import predict_count
+from anypca._solvers import cost, covariance, gram
 from anypca._solvers.problem import Goal, Solution
-from anypca._view.base import View
 
-FIRST_GUESS = 22  # The components first sought for a fraction.
+_MOST_COMPONENTS = MATRIX_LIMIT // 4  # The basis holds a few blocks.
+_FEWEST_BLOCKS = 2  # A smaller space is searched all at once.
+_SMALL_RESIDUAL = 0.1  # Beside its value.
+_TRACE_ERROR = 1 / 4  # Of the floor: how far the sum of all the values is from 1.
 
 
 def solve(
-    view: View, goal: Goal, patience: float = MOST_PASSES, most: int | None = None
+    operator: Centred, goal: Goal, patience: float = krylov.MOST_PASSES, most: int | None = None
 ) -> Solution:
-    ops = view.ops
-    *stack, _, size = view.shape
-    if goal.nulls:  # Being orthogonal to approximate components would not make a direction null.
-        goal, most = goal.with_count(min(goal.count + goal.nulls, size)), None
-    like = ops.xp.zeros((*stack, 1, size), dtype=view.dtype, device=ops.device)
-    iterate = functools.partial(krylov, view.product, patience=patience)
-    ritz, count = search(iterate, like, goal, goal.tolerance, most or goal.count)
-    solution = _solution(ritz, count or 1, count is not None)
-    return solution._replace(vectors=orthonormalise(solution.vectors))
+    """Gives up after about `patience` passes, or if a fraction needs over `most` components."""
+    solver = functools.partial(_solve, patience=patience, most=most)
+    if cost.is_wide(*operator.shape[-2:]) and operator.source.has_columns:
+        return gram.on_transpose(solver, operator, goal)
+    return solver(operator, goal)
 
 
-def first_count(goal: Goal) -> int:
-    return goal.count if goal.fraction is None else min(FIRST_GUESS, goal.count)
-
-
-def krylov(
-    product: Callable[[Array], Array], start: Array, target: Target, patience: float = MOST_PASSES
-) -> Ritz:
-    """Krylov iteration by the quickest block that is safe."""
-    ops = backend_of(start)
-    if start.ndim > 2:
-        # The small factorisations of a stack cost more than its products, so take some without.
-        for _ in range(3):
-            start = householder_qr(product(start))
-    elif not (ops.compiles or ops.on_gpu) and (
-        stride := narrow_width(target.count, start.shape[-1])
-    ):
-        ritz = leading_eigenpairs(product, start[-stride:, :], target, min(2 * patience, 20))
-        if ops.holds(ritz.converged):
-            return ritz
-    return leading_eigenpairs(product, start, target, patience)
-
-
-def search(
-    iterate: Callable[[Array, Target], Ritz],
+def iterate(
+    product: krylov.Product,
     like: Array,
     goal: Goal,
-    tolerance: Tolerance,
     most: int,
-) -> tuple[Ritz, int | None]:
-    """Leading eigenpairs of an operator on rows `like`, and how many of them the goal keeps.
+    patience: float = krylov.MOST_PASSES,
+) -> tuple[krylov.Ritz, int, Array]:
+    """Leading eigenpairs of an operator on rows `like`, how many to keep, and if they converged."""
+    size = like.shape[-1]
 
-    For a fraction, a rough look predicts the count, which then grows until the fraction is
-    reached. The count is None if it would pass `most`.
-    """
-    ops, size = backend_of(like), like.shape[-1]
-    count, is_rough = first_count(goal), goal.fraction is not None
-    while True:
-        start = start_block(like, block_width(count, size), goal.seed)
-        wanted = tolerance._replace(relative=0.2) if is_rough else tolerance
-        ritz = iterate(start, Target(count=count, tolerance=wanted, graded=tolerance.floor > 0))
-        if goal.fraction is None:
-            return ritz, count
-        values = ritz.values[:count]
-        enough = goal.count_for(values)
-        if enough and not is_rough:
-            return ritz, enough
-        needed = enough or min(predict_count(ops.to_numpy(values), goal.fraction, size), goal.count)
-        if needed > most or (most < goal.count and not ops.holds(ritz.converged)):
-            return ritz, None
-        count, is_rough = min(math.ceil(1.15 * needed) + 2, 16 * count, goal.count), False
+    def for_count(count: int, tolerance: Tolerance) -> tuple[krylov.Ritz, Array]:
+        start = random_basis(like, krylov.block_width(count, size), goal.seed)
+        target = krylov.Target(
+            count=count, tolerance=tolerance, is_semidefinite=tolerance.floor > 0
+        )
+        return krylov.leading_eigenpairs(product, start, target, patience)
+
+    return goal.search(for_count, size, most)
+
+
+def _solve(operator: Centred, goal: Goal, patience: float, most: int | None) -> Solution:
+    ops, (*stack, n, size) = operator.ops, operator.shape
+    if goal.nulls:  # Being orthogonal to approximate components would not make a direction null.
+        goal = goal.with_count(min(goal.count + goal.nulls, size))
+    if krylov.block_width(goal.first_count, size) * _FEWEST_BLOCKS > size:
+        return covariance.solve(operator, goal._replace(may_change_method=True))
+    is_limited = most is None and min(n, size) > MATRIX_LIMIT
+    like = ops.xp.zeros((*stack, 1, size), dtype=operator.dtype, device=ops.device)
+    limit = _MOST_COMPONENTS if is_limited else most or goal.count
+    ritz, count, converged = iterate(operator.product, like, goal, limit, patience)
+    if is_limited and goal.fraction is not None:
+        _check_fraction(ritz.values[:count], goal.fraction, min(n, size))
+    solution = _solution(
+        ritz,
+        count,
+        converged * 1.0 if ops.is_traced(converged) else float(converged),
+        goal.tolerance,
+    )
+    solution = solution._replace(vectors=orthonormalise(solution.vectors))
+    return map_arrays(lambda a: ops.cast(a, ops.wide), solution)._replace(
+        is_right=solution.is_right
+    )
+
+
+def _check_fraction(values: Array, fraction: float, rank: int) -> None:
+    shares = backend_of(values).to_numpy(values)
+    if math.fsum(shares) < fraction:
+        needed = predict_count(shares, fraction, rank)
+        advice = (
+            f"a share of {fraction} takes about {needed:,} components, so ask for a smaller one"
+        )
+        check_matrix_size(min(rank, needed * MATRIX_LIMIT // _MOST_COMPONENTS), advice)
 
 
 @step
-def _solution(ritz: Ritz, count: int, is_complete: bool) -> Solution:
+def _solution(ritz: krylov.Ritz, count: int, converged: Array, tolerance: Tolerance) -> Solution:
     xp = ritz.ops.xp
-    values, (width, size) = ritz.values[..., :count], ritz.vectors.shape[-2:]
-    leftover = xp.zeros_like(values[..., :1])
-    if count < width:
-        # The subtraction cancels when little is left, where the spare pairs bound the answer.
-        spare = abs(ritz.values[..., count:])
-        least = xp.sum(spare, axis=-1, keepdims=True)
-        most = least + 2 * (size - width) * spare[..., :1]
-        leftover = xp.minimum(xp.maximum(1 - xp.sum(values, axis=-1, keepdims=True), least), most)
+    values, errors = ritz.values[..., :count], ritz.errors[..., :count]
+    # With its residual a vector is its own image, which has nothing left of the random start along
+    # directions of no variance. So equal columns get equal entries, and ties fix the same signs.
+    residuals = ritz.residuals[..., :count, :] / nonzero(values)[..., None]
+    is_small = root(squared_norms(residuals))[..., None] < _SMALL_RESIDUAL
     return Solution(
-        values=values,
-        vectors=ritz.vectors[..., :count, :],
-        leftover=leftover,
-        accurate=xp.all(ritz.errors <= 1, axis=(-2, -1)) & is_complete,
+        values=xp.where(values < 0, 0.0, values),
+        vectors=ritz.vectors[..., :count, :] + xp.where(is_small, residuals, 0.0),
+        errors=errors,
+        is_right=0 * values + converged == 1,
+        leftover=(1 - xp.sum(values, axis=-1, keepdims=True)),
+        leftover_error=(xp.sum(errors, axis=-1, keepdims=True) + _TRACE_ERROR * tolerance.floor),
     )

@@ -173,7 +173,7 @@ def _floor(workload: Workload, x: Any, device: Device) -> float:
     The arithmetic is the symmetric product, or four Krylov passes of k vectors if that is less.
     """
     ops, (n, d) = backend_of(x), workload.shape[-2:]
-    size = 8192 if ops.on_gpu else 1536
+    size = 1536 if device.hardware in ("CPU", "cpu") else 8192
     square = ops.random((size, size), (0,), ops.precision(x.dtype))
     square = ops.beside(square, x)
     with ops.session():

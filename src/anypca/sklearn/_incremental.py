@@ -8,7 +8,7 @@ from sklearn import decomposition
 import anypca
 from anypca._backend import Array
 from anypca._fitting.batches import read_batch
-from anypca._fitting.gatherer import Gatherer
+from anypca._fitting.running import RunningMoments
 from anypca._fitting.sketch import Sketch, sketch_of
 from anypca.sklearn._linear import KEPT, LinearMethods
 from anypca.sklearn._validation import promoted, start_fit, validated
@@ -54,7 +54,7 @@ class IncrementalPCA(LinearMethods, decomposition.IncrementalPCA):
         (150, (2, 4))
     """
 
-    _seen: Gatherer | Sketch
+    _seen: RunningMoments | Sketch
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Find the components, in place of any earlier fit. `partial_fit` can add to this one.
@@ -92,7 +92,7 @@ class IncrementalPCA(LinearMethods, decomposition.IncrementalPCA):
         if isinstance(self._seen, Sketch):
             self._seen = self._seen.plus(promoted(X))
         elif is_dask_array(X):
-            self._seen = Gatherer(total=self._seen.moments() + _moments_of(X))
+            self._seen = RunningMoments(total=self._seen.moments() + _moments_of(X))
         else:
             self._seen.add(read_batch(promoted(X), None, None).checked())
         self.n_samples_seen_ += X.shape[0]
@@ -110,7 +110,7 @@ class IncrementalPCA(LinearMethods, decomposition.IncrementalPCA):
         return "_seen" in vars(self) or super().__sklearn_is_fitted__()
 
     def __getstate__(self) -> dict[str, Any]:
-        if isinstance(seen := vars(self).get("_seen"), Gatherer):
+        if isinstance(seen := vars(self).get("_seen"), RunningMoments):
             seen.moments()  # A pickle should hold statistics, and not the user's rows.
         return super().__getstate__()
 
@@ -124,7 +124,7 @@ class IncrementalPCA(LinearMethods, decomposition.IncrementalPCA):
         if d > _MOST_EXACT_FEATURES:
             self._seen = sketch_of(promoted(X), k)
         else:
-            self._seen = Gatherer(total=_moments_of(X))
+            self._seen = RunningMoments(total=_moments_of(X))
         self.n_components_, self.n_samples_seen_ = k, n
 
     def _solve(self) -> None:

@@ -8,8 +8,8 @@ import torch
 import anypca
 from anypca._backend import backend_of, is_array
 from anypca._fitting.batches import Stream, read_batch
-from anypca._fitting.gatherer import Gatherer
-from anypca._fitting.stream import gather
+from anypca._fitting.running import RunningMoments
+from anypca._fitting.stream import moments_of_stream
 from anypca._input.request import Request, check_choice, check_number
 from anypca.torch._base import FEWEST_ROWS, Buffers, Layer, buffer_dtype, linear
 from anypca.torch._distributed import all_reduce_call, check_group
@@ -94,7 +94,7 @@ class PCA(Layer):
         self.whiten, self.eps = whiten, eps
         self._options: dict[str, Any] = {"center": center, "standardize": standardize, "ddof": ddof}
 
-        self._seen: Gatherer | None = _gatherer()
+        self._seen: RunningMoments | None = _running()
         self._is_stale = False  # Whether there are rows that the buffers do not yet reflect.
         self._is_ready = False  # Set where `is_fitted` is known to be, to spare a wait for it.
 
@@ -162,7 +162,7 @@ class PCA(Layer):
     @moments.setter
     def moments(self, value: anypca.Moments) -> None:
         self._check_width(value.n_features or self.in_features)
-        self._seen = _gatherer(value)
+        self._seen = _running(value)
         self._mark(is_stale=bool(value.n_samples))
 
     @torch.compiler.disable
@@ -258,7 +258,7 @@ class PCA(Layer):
     def _moments_of(self, data: Any, weights: Any, progress: bool | None) -> anypca.Moments:
         if not is_array(data):
             batches = Stream(data, weights, self.feature_axis, progress)
-            return gather(map(self._of_right_width, batches), tol=None)
+            return moments_of_stream(map(self._of_right_width, batches), tol=None)
         self._check_rows(data)
         return anypca.moments(data, weights=weights, feature_axis=self.feature_axis)
 
@@ -311,7 +311,7 @@ class PCA(Layer):
 
     def _refresh_buffers(self) -> None:
         fewest = max(self.n_components, FEWEST_ROWS)
-        if self._seen is not None and self._seen.count >= fewest:
+        if self._seen is not None and self._seen.rows >= fewest:
             self._catch_up()
 
     def _mark(self, is_stale: bool) -> None:
@@ -362,9 +362,9 @@ class PCA(Layer):
                 return
         self._mark(is_stale=False)
         self._is_ready = is_fitted
-        self._seen = None if is_fitted else _gatherer()
+        self._seen = None if is_fitted else _running()
         super()._load_from_state_dict(state, prefix, *arguments)
 
 
-def _gatherer(total: anypca.Moments | None = None) -> Gatherer:
-    return Gatherer(total=total, share=_WAITING_SHARE)
+def _running(total: anypca.Moments | None = None) -> RunningMoments:
+    return RunningMoments(total=total, share=_WAITING_SHARE)

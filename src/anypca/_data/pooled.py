@@ -8,6 +8,9 @@ from typing import Any
 
 from anypca._backend import Array, Backend, backend_of
 
+_MOST_PARTS = 100  # More are quicker to join at once.
+_FEW_ROWS = 256
+
 
 def as_rows(x: Array) -> Array:
     """`x` with all axes but the last pooled into one."""
@@ -19,10 +22,10 @@ def as_rows(x: Array) -> Array:
 
 def joined_rows(parts: Sequence[Array]) -> Array:
     """The rows of several matrices, one after another."""
-    edges = [0, *itertools.accumulate(part.shape[0] for part in parts)]
-    shape = (edges[-1], parts[0].shape[1])
-    if not _is_read_in_blocks(parts[0], shape) or len(parts) > 100:
-        return backend_of(parts[0]).xp.concat(parts)
+    edges = [0, *itertools.accumulate(part.shape[-2] for part in parts)]
+    shape = (edges[-1], parts[0].shape[-1])
+    if parts[0].ndim > 2 or not _is_read_in_blocks(parts[0], shape) or len(parts) > _MOST_PARTS:
+        return backend_of(parts[0]).xp.concat(parts, axis=-2)
 
     def pieces(start: int, stop: int) -> list[Array]:
         touched = range(bisect.bisect(edges, start) - 1, bisect.bisect_left(edges, stop))
@@ -34,7 +37,11 @@ def joined_rows(parts: Sequence[Array]) -> Array:
 def _is_read_in_blocks(like: Array, shape: tuple[int, int]) -> bool:
     ops, (n, d) = backend_of(like), shape
     # Under tracing and differentiation only real arrays will do.
-    return 4 * n * d > ops.most_block_bytes and n > max(2 * d, 256) and ops.can_assemble(like)
+    return (
+        4 * n * d > ops.profile.most_block_bytes
+        and n > max(2 * d, _FEW_ROWS)
+        and ops.can_assemble(like)
+    )
 
 
 class Pooled:
@@ -56,7 +63,12 @@ class Pooled:
         return self[..., 0 : self.shape[0], :].mT
 
     def __getitem__(self, index: tuple[Any, slice, slice]) -> Array:
-        pieces = self._pieces(index[1].start, index[1].stop)
+        rows = index[1]
+        if rows.step:
+            starts = range(rows.start, rows.stop, rows.step)
+            pieces = [piece for start in starts for piece in self._pieces(start, start + 1)]
+        else:
+            pieces = self._pieces(rows.start, rows.stop)
         return pieces[0] if len(pieces) == 1 else self.ops.xp.concat(pieces)
 
 

@@ -1,0 +1,173 @@
+"""What torch does differently on a CPU, on CUDA and on Apple's MPS."""
+
+import contextlib
+import functools
+from typing import Any
+
+import torch
+
+from anypca import _tuning
+from anypca._backend.portable import Array
+from anypca._backend.torch import TorchBackend, is_plain
+
+_LARGE_PRODUCT = 2**23  # Multiplications past which a product's kernel matters more than its call.
+_NARROWEST_CONVOLUTION = 16
+_WIDEST_WEIGHT_GRADIENT = 512
+_STRIP_ROWS = 128
+_PROBE_SIZE = 256  # Large enough for oneDNN to be used.
+
+
+class CudaBackend(TorchBackend):
+    profile = _tuning.TENSOR_CORES
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._rounds_unseen: bool | None = None
+
+    def session(self) -> contextlib.AbstractContextManager[Any]:
+        self._rounds_unseen = None  # A driver's override shows in no switch, so probe again.
+        return super().session()
+
+    def rounds_products(self) -> bool:
+        if _matmul_precision("cuda") == "tf32":
+            return True
+        if self._rounds_unseen is None and self._can_probe():
+            with super().session():
+                self._rounds_unseen = self.probe(self.product)
+        return bool(self._rounds_unseen)
+
+    def _can_probe(self) -> bool:
+        """Reading a value would stop a compiler, or the recording of a CUDA graph."""
+        if self.is_capturing() or self.is_traced(torch.empty(0, device=self.device)):
+            return False
+        return not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+    def product(self, a: Array, b: Array) -> Array:
+        if a.dtype != torch.float16:
+            return a @ b
+        if a.ndim == 2:
+            return torch.mm(a, b, out_dtype=torch.float32)
+        products = torch.bmm(a.flatten(0, -3), b.flatten(0, -3), out_dtype=torch.float32)
+        return products.unflatten(0, a.shape[:-2])
+
+    def subtract(self, x: Array, origin: Array) -> Array:
+        if x.dtype in (torch.float16, torch.bfloat16):
+            return x - origin  # One kernel widens and subtracts.
+        return super().subtract(x, origin)
+
+    def column_dots(self, a: Array, b: Array) -> Array:
+        if b is not a or not is_plain(a):
+            return super().column_dots(a, b)
+        return torch.linalg.vector_norm(a, dim=-2, keepdim=True) ** 2  # One pass, not three.
+
+    def factorise(self, name: str, a: Array, **options: Any) -> Any:
+        if name == "svd":
+            options["driver"] = "gesvd"  # The default, Jacobi's method, is less accurate.
+        return super().factorise(name, a, **options)
+
+
+class MpsBackend(TorchBackend):
+    """It has no float64, `eigh` or `svd`, so factorisations run on the CPU."""
+
+    wide = torch.float32
+
+    def factorise(self, name: str, a: Array, **options: Any) -> Any:
+        result = super().factorise(name, a.cpu(), **options)
+        if isinstance(result, tuple):
+            return tuple(part.to(self.device) for part in result)
+        return result.to(self.device)
+
+
+class CpuBackend(TorchBackend):
+    profile = _tuning.TORCH_CPU
+
+    @functools.cached_property
+    def _convolves(self) -> bool:
+        """MKL avoids AVX-512 on AMD, and oneDNN does not. But it may have been told to round."""
+        has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+        return has_avx512 and not self.probe(_convolve, _PROBE_SIZE)
+
+    def working_on(self, size: int) -> contextlib.AbstractContextManager[Any]:
+        if size > self.profile.block_bytes:
+            # Once glibc has freed a buffer this large, it stops mapping each block anew.
+            larger = self.profile.most_block_bytes + _tuning.MEGABYTE
+            torch.empty(larger, dtype=torch.uint8, device="cpu")
+        return super().working_on(size)
+
+    def product(self, a: Array, b: Array) -> Array:
+        if a.dtype == torch.float32 and _matmul_precision("mkldnn") in ("tf32", "bf16"):
+            # The switch is process-wide and not ours to change, but it leaves float64 alone.
+            return (a.double() @ b.double()).float()
+        if self._suits_onednn(a, b):
+            return _convolve(a, b)
+        if a.ndim > 2 and 8 * b.shape[-1] < a.shape[-2]:
+            return (b.mT @ a.mT).mT  # Over a stack, MKL is quicker with the short factor first.
+        return a @ b
+
+    matmul = product
+
+    def gram(self, a: Array) -> Array:
+        """torch has no symmetric product, so compute panels of a triangle and mirror them."""
+        width, panel = a.shape[-1], int(self.profile.panel_width)
+        if width < 2 * panel or a.ndim > 2 or not is_plain(a):
+            return self.inner(a, a)
+        is_convolved = self._suits_onednn(a.mT, a)
+        if is_convolved and a.stride(1) == 1 and width < 4 * panel:  # The copy would not pay.
+            return self.inner(a, a)
+        columns = _transposed(a) if is_convolved else a.mT
+        result = a.new_empty((width, width))
+        for start in range(0, width, panel):
+            stop = start + panel
+            strip = self.inner(columns[start:].mT, columns[start:stop].mT)
+            result[start:, start:stop] = strip
+            result[start:stop, stop:] = strip[panel:].mT
+        return result
+
+    def _suits_onednn(self, a: Array, b: Array) -> bool:
+        return (
+            not self.is_capturing()
+            and a.ndim == b.ndim == 2
+            and a.numel() * b.shape[1] >= _LARGE_PRODUCT
+            and min(*a.shape, b.shape[1]) >= _NARROWEST_CONVOLUTION
+            and a.dtype == torch.float32
+            and torch.backends.mkldnn.enabled
+            and torch.backends.mkldnn.conv.fp32_precision in ("none", "ieee")
+            and is_plain(a)
+            and is_plain(b)
+            and not self.is_traced(a)
+            and self._convolves
+        )
+
+
+KINDS = {"cpu": CpuBackend, "cuda": CudaBackend, "mps": MpsBackend}
+
+
+def _matmul_precision(library: str) -> str:
+    return getattr(torch.backends, library).matmul.fp32_precision
+
+
+# As torch.compiler.assume_constant_result does, without the second that it takes to import.
+vars(_matmul_precision)["_dynamo_marked_constant"] = True
+
+
+def _convolve(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """a·b as a 1×1 convolution, or its gradient, which go to oneDNN."""
+    filters = b.mT[:, :, None, None]
+    if a.stride(1) == 1:
+        return torch.conv2d(_as_pixels(a), filters)[0, :, :, 0].mT
+    if b.shape[1] > _WIDEST_WEIGHT_GRADIENT:
+        return torch.conv2d(a.mT.contiguous()[None, :, :, None], filters)[0, :, :, 0].mT
+    shape = (a.shape[0], b.shape[1], 1, 1)
+    return torch.nn.grad.conv2d_weight(_as_pixels(b), shape, _as_pixels(a.mT))[:, :, 0, 0]
+
+
+def _as_pixels(a: torch.Tensor) -> torch.Tensor:
+    """A one-pixel-wide image with a channel for each column."""
+    return a.contiguous()[None, :, None, :].permute(0, 3, 1, 2)
+
+
+def _transposed(a: torch.Tensor) -> torch.Tensor:
+    """A contiguous aᵀ. In strips the copy stays in cache, and runs on all threads."""
+    if a.stride(0) == 1:
+        return a.mT.contiguous()
+    return torch.cat([strip.mT for strip in a.split(_STRIP_ROWS)], dim=1)

@@ -1,0 +1,103 @@
+"""The one accumulator: the sums, squares and products of a block of rows, and what they imply."""
+
+import math
+from typing import Any, NamedTuple, Self
+
+from anypca._backend import Array, Backend, DType, Tree, backend_of
+from anypca._backend.portable import PRODUCT_TERMS
+from anypca._backend.sparse import Csr, arithmetic_of
+from anypca._data.rows import row_bytes
+from anypca._linalg.basics import diagonal
+
+_ROUNDINGS = 3  # In an entry of XᵀX, beside the size of its columns: several times what is usual.
+_HALF_ROUNDING = 2.0**-17  # The same for float16 operands, whose errors mostly cancel.
+# Each block adds a d×d result, which is cheap only beside several times d rows.
+_ROWS_PER_COLUMN, _FEWEST_PRODUCT_ROWS = 8, 2048
+_FEWEST_ROWS = 32
+
+
+class Sums(NamedTuple):
+    """For a block B and a column a. The sums of several blocks add."""
+
+    totals: Array  # aᵀ·B
+    squares: Array  # The diagonal of BᵀB, summed apart from it and more accurately.
+    products: Array | None  # BᵀB
+
+
+class Scatter(Tree):
+    """A computed XᵀX, and the size of its rounding.
+
+    Entry (i, j) is off by less than √(roundingᵢ·roundingⱼ), and the errors are independent.
+    """
+
+    matrix: Array
+    rounding: Array  # (..., 1, d)
+
+    def __add__(self, other: Self) -> Self:
+        return self._replace(
+            matrix=self.matrix + other.matrix, rounding=self.rounding + other.rounding
+        )
+
+    def pooled(self, gains: Array, other: Self, other_gains: Array, between: Array) -> Self:
+        """The scatter within each of two groups, scaled by its gains, and that between them."""
+        return (self.scaled(gains) + other.scaled(other_gains)).moved(between)
+
+    def moved(self, row: Array) -> Self:
+        """With one more row, which is what moving the centre by that much adds."""
+        rounding = self.ops.epsilon(row.dtype) * row**2
+        return self._replace(matrix=self.matrix + row.mT * row, rounding=self.rounding + rounding)
+
+    def scaled(self, gains: Array) -> Self:
+        """The scatter of the columns times `gains`, a row."""
+        return self._replace(
+            matrix=self.matrix * (gains * gains.mT), rounding=self.rounding * gains**2
+        )
+
+
+def accumulate(block: Any, column: Array | None, precision: DType | None) -> Sums:
+    """`column` is ones by default. Given a `precision` for their operands, products are taken."""
+    arithmetic = arithmetic_of(block)
+    totals = (
+        arithmetic.column_sums(block) if column is None else arithmetic.column_dots(block, column)
+    )
+    products = None
+    if precision is not None:
+        operand = block if precision == block.dtype else arithmetic.cast(block, precision)
+        products = arithmetic.gram(operand)
+    return Sums(totals, arithmetic.column_dots(block, block), products)
+
+
+def working_dtype(ops: Backend, dtype: DType, precision: DType | None) -> DType:
+    """Blocks are centred and summed in the wider of the model's dtype and the product's."""
+    return ops.wide if precision is not None and precision == ops.wide else dtype
+
+
+def rows_per_block(x: Any, dtype: DType, precision: DType | None) -> int:
+    if isinstance(x, Csr):
+        return x.shape[0]
+    least = _FEWEST_ROWS
+    if precision is not None:
+        least = min(max(_ROWS_PER_COLUMN * x.shape[-1], _FEWEST_PRODUCT_ROWS), 2 * PRODUCT_TERMS)
+    return backend_of(x).block_rows(row_bytes(x, dtype), least)
+
+
+def scatter_of(sums: Sums, precision: DType) -> Scatter:
+    """BᵀB with an estimate of its rounding, which follows each column's own size."""
+    products, squares = sums.products, sums.squares
+    ops, size = backend_of(squares), squares.shape[-1]
+    xp = ops.xp
+    # Copies of a column have the same errors, and those add up.
+    copies = ops.cast(xp.count_nonzero(squares == squares.mT, axis=-2), squares.dtype)
+    copies = xp.where(copies < math.sqrt(size), copies, math.sqrt(size))[..., None, :]
+    unit = ops.epsilon(squares.dtype)
+    if precision != squares.dtype:
+        # An overflow then shows as a wrong diagonal.
+        unit, products = _HALF_ROUNDING / _ROUNDINGS, xp.where(xp.isfinite(products), products, 0.0)
+    # The diagonal shows rounding that is biased, as it is for columns of few values.
+    bias = abs(diagonal(products)[..., None, :] - squares)
+    return Scatter(matrix=products, rounding=(_ROUNDINGS + copies) * unit * squares + 2 * bias)
+
+
+def crowding(size: int) -> float:
+    """How much further rounding can move the worst of `size` directions than any one of them."""
+    return 1 + math.sqrt(size) / 4

@@ -1,0 +1,103 @@
+"""The user's choice of centre and scale, applied to the statistics."""
+
+from anypca._backend import Array, DType, Tree, backend_of, map_arrays, step
+from anypca._data.accumulator import Scatter
+from anypca._data.statistics import NEAR, Statistics
+from anypca._linalg.basics import hypot, length, nonzero, split_at_float32
+
+_LARGEST_SIZE = 1e30
+
+
+class Terms(Tree):
+    """A centred row is (x - shift) / unit · gain - offset. Each term is a row, (..., 1, d).
+
+    Only the first two touch the data. The others are applied to the small side of a product.
+    """
+
+    shift: Array
+    unit: Array | None  # Needed only where squares could overflow or vanish.
+    gain: Array
+    offset: Array
+
+
+class Centring(Tree):
+    """What is subtracted from each feature and what it is divided by, as rows (..., 1, d)."""
+
+    count: Array
+    mean: Array
+    remainder: Array
+    scale: Array
+    size: Array  # The root mean square length of a centred and scaled row. `terms` make it 1.
+    column_sizes: Array  # As `Tolerance` has them.
+    terms: Terms
+
+
+@step
+def centring_for(
+    statistics: Statistics,
+    center: Array,
+    standardize: Array,
+    ddof: float,
+    is_single: bool,
+    is_sparse: bool = False,
+) -> tuple[Centring, Scatter | None]:
+    """The centring, in float32 if `is_single`, and XᵀX under it if the statistics have that.
+
+    `center` and `standardize` are each a bool, or one value for each feature.
+    """
+    ops = statistics.ops
+    xp = ops.xp
+    dtype = xp.float32 if is_single else statistics.mean.dtype
+    shift, rest = statistics.rounded_mean(dtype)
+    mean, remainder, spread, displacement = shift, rest, statistics.spread, None
+    if center is not True:
+        mean, remainder = _given_centre(center, shift, dtype)
+        displacement = statistics.offset_from(mean, remainder)
+        spread = hypot(spread, displacement)
+
+    if standardize is True:
+        scale = nonzero(spread * (statistics.count / (statistics.count - ddof)) ** 0.5)
+    elif standardize is False:
+        scale = xp.ones_like(spread)
+    else:
+        scale = xp.zeros_like(spread) + ops.cast(standardize, spread.dtype)
+    size = length(spread / scale)
+    divisor = nonzero(size) * scale
+
+    if is_sparse:  # Subtracting would fill the matrix in, so it is left for the small side.
+        shift = xp.where(abs(shift) <= NEAR * statistics.spread, 0.0, shift)
+    unit = None
+    if not statistics.is_moderate:
+        unit = xp.where(statistics.spread == 0, divisor, statistics.spread)
+    gain = (1.0 if unit is None else unit) / divisor
+    terms = Terms(shift=shift, unit=unit, gain=gain, offset=((mean - shift) + remainder) / divisor)
+
+    sizes = xp.maximum(xp.hypot(statistics.mean, statistics.spread), spread) / divisor
+    sizes = xp.where(spread == 0, 1.0, xp.where(sizes < _LARGEST_SIZE, sizes, _LARGEST_SIZE))
+    centring = Centring(
+        count=statistics.count,
+        mean=mean,
+        remainder=remainder,
+        scale=scale,
+        size=size,
+        column_sizes=ops.stop_gradient(sizes),
+        terms=terms,
+    )
+    scatter = statistics.scatter
+    if scatter is not None:
+        scatter = scatter.scaled(xp.where(statistics.spread == 0, 0.0, statistics.unit / divisor))
+        if displacement is not None:
+            scatter = scatter.moved(displacement / divisor)
+    if dtype != spread.dtype:
+        centring = map_arrays(lambda a: ops.cast(a, dtype), centring)
+    return centring, scatter
+
+
+def _given_centre(center: Array, like: Array, dtype: DType) -> tuple[Array, Array]:
+    """A centre comes in the widest precision, and keeps all its digits as two floats."""
+    ops = backend_of(like)
+    zeros = ops.xp.zeros_like(like)
+    if center is False:
+        return zeros, zeros
+    rounded, lost = (center, 0 * center) if center.dtype == dtype else split_at_float32(center)
+    return zeros + ops.cast(rounded, like.dtype), zeros + ops.cast(lost, like.dtype)

@@ -1,0 +1,229 @@
+"""The mean, spread and covariance of the columns: in one pass, unless the data needs more.
+
+Sums are taken about a shift near the mean, and groups of rows are pooled by the update of Chan,
+Golub and LeVeque, "Algorithms for computing the sample variance" (1983).
+"""
+
+import functools
+import math
+from typing import Any, Self
+
+from anypca._backend import Array, DType, Tree, map_arrays, static, step
+from anypca._backend.sparse import Csr, arithmetic_of
+from anypca._data.accumulator import Sums, accumulate, rows_per_block, scatter_of, working_dtype
+from anypca._data.rows import COLUMNS, Rows, Source, row_gains, shifted
+from anypca._linalg.basics import hypot, nonzero, root, split_at_float32, two_floats
+
+NEAR = 6  # A shift within this many spreads of the mean cancels few digits.
+_SAMPLE_ROWS = 64
+# Mean squares in this range can be summed in float32 with no scaling.
+_SMALLEST_SQUARE, _LARGEST_SQUARE = 1e-33, 1e24
+_NEGLIGIBLE_SQUARE = 1e-28  # Beside the largest: such a column is below every floor.
+_SMALLEST_LARGEST_SQUARE = 1e-20
+
+
+class Statistics(Tree):
+    """The weighted statistics of each column, as rows of shape (..., 1, d)."""
+
+    count: Array
+    mean: Array
+    remainder: Array  # What rounding took from `mean`.
+    spread: Array  # The root mean square deviation from the mean.
+    # If it was asked for, the covariance over n is this scatter with its columns times `unit`.
+    scatter: Any = None  # A `Scatter`, or something that stands for one.
+    unit: Array | None = None
+    is_moderate: bool = static(default=False)  # Known to be finite, and safe to square unscaled.
+
+    def offset_from(self, mean: Array, remainder: Array) -> Array:
+        """This mean less another, accurately even where both are far larger than the result."""
+        return (self.mean - mean) + (self.remainder - remainder)
+
+    def widened(self) -> Self:
+        ops = self.ops
+        wide = map_arrays(lambda a: ops.cast(a, ops.wide), self)
+        mean, remainder = two_floats(wide.mean, wide.remainder)
+        return wide._replace(mean=mean, remainder=remainder)
+
+    def rounded_mean(self, dtype: DType) -> tuple[Array, Array]:
+        """The part of the mean that `dtype` can hold, and the rest."""
+        if dtype == self.mean.dtype:
+            return self.mean, self.remainder
+        mean, lost = split_at_float32(self.mean)
+        return mean, lost + self.remainder
+
+
+def statistics_of(source: Source, precision: DType | None, is_exact: bool) -> Statistics:
+    """With a `precision`, the same pass forms XᵀX. `is_exact` if the least spread matters."""
+    of_part = functools.partial(_of_part, precision=precision, is_exact=is_exact)
+    n, d = source.shape[-2:]
+    if precision is None and source.has_columns and d > n:
+        return source.reduce(of_part, _side_by_side, COLUMNS)
+    return source.reduce(of_part, pooled)
+
+
+def _of_part(rows: Rows, _: slice, precision: DType | None, is_exact: bool) -> Statistics:
+    ops = rows.ops
+    statistics, is_sound = _about_a_sample(rows, precision, is_exact)
+    if ops.is_traced(is_sound):
+        return ops.unless(is_sound, lambda: statistics, lambda: _carefully(rows, precision))
+    if ops.holds(is_sound):
+        return statistics._replace(is_moderate=True)
+    return _carefully(rows, precision)
+
+
+@step
+def _about_a_sample(
+    rows: Rows, precision: DType | None, is_exact: bool
+) -> tuple[Statistics, Array]:
+    """The statistics, and whether they can be trusted."""
+    xp = rows.ops.xp
+    shift, extent = _first_guess(rows, precision)
+    is_half = precision is not None and precision != shift.dtype
+    statistics = statistics_about(rows, shift, nonzero(extent) if is_half else None, precision)
+
+    # The subtraction must have lost few digits, and no square overflowed or vanished.
+    offset = abs(statistics.offset_from(shift, 0.0))
+    squares = statistics.spread**2
+    largest = xp.max(squares, axis=-1, keepdims=True)
+    is_fine = (offset <= NEAR * statistics.spread) & (squares > _SMALLEST_SQUARE)
+    is_fine |= (extent == 0) & (offset == 0) & (squares == 0)
+    if not is_exact:
+        is_fine |= squares + offset**2 + _SMALLEST_SQUARE < _NEGLIGIBLE_SQUARE * largest
+    is_in_range = (largest > _SMALLEST_LARGEST_SQUARE) & (largest < _LARGEST_SQUARE)
+    return statistics, xp.all(is_fine & is_in_range)
+
+
+def _first_guess(rows: Rows, precision: DType | None) -> tuple[Array, Array]:
+    """The mean and the range of a few rows. For a constant column both are exact."""
+    ops = rows.ops
+    xp = ops.xp
+    if isinstance(rows.x, Csr):
+        zeros = xp.zeros((1, rows.shape[1]), dtype=ops.wide, device=ops.device)
+        return zeros, zeros
+    dtype = working_dtype(ops, rows.dtype, precision)
+    sample = ops.cast(ops.sample(rows.x, _SAMPLE_ROWS), dtype)
+    if rows.weights is None:
+        highest = xp.max(sample, axis=-2, keepdims=True)
+        below, count = sample - highest, sample.shape[-2]
+    else:
+        counts = ops.sample(rows.weights, _SAMPLE_ROWS) > 0
+        highest = xp.max(xp.where(counts, sample, -math.inf), axis=-2, keepdims=True)
+        highest = xp.where(highest == -math.inf, 0.0, highest)
+        below = xp.where(counts, sample - highest, 0.0)
+        count = nonzero(xp.sum(ops.cast(counts, dtype), axis=-2, keepdims=True))
+    mean = highest + xp.sum(below, axis=-2, keepdims=True) / count
+    return mean, -xp.min(below, axis=-2, keepdims=True)
+
+
+def statistics_about(
+    rows: Rows, shift: Array, unit: Array | None, precision: DType | None = None
+) -> Statistics:
+    """One pass, which sums (x - shift) / unit."""
+    ops, dtype = rows.ops, shift.dtype
+
+    def sums(x: Array, weights: Array | None) -> Sums:
+        block = shifted(x, shift, unit, weights)
+        if weights is None:
+            return accumulate(block, None, precision)
+        gains = row_gains(weights, rows.count, dtype)
+        block *= gains
+        return accumulate(block, gains, precision)
+
+    size = rows_per_block(rows.x, dtype, precision)
+    total = ops.reduce_blocks(sums, [rows.x, rows.weights], size)
+    count = rows.shape[-2] if rows.weights is None else 1
+    offset = total.totals / count
+    spread = root(total.squares / count - offset**2)
+
+    scatter = scatter_unit = None
+    if precision is not None:
+        scatter = scatter_of(total, precision)
+        scatter = scatter._replace(matrix=scatter.matrix - total.totals.mT * offset)
+        scatter_unit = (ops.xp.ones_like(offset) if unit is None else unit) / math.sqrt(count)
+    if unit is not None:
+        offset, spread = offset * unit, spread * unit
+    mean, remainder = two_floats(shift, offset)
+    return Statistics(
+        count=ops.xp.zeros_like(mean[..., :1]) + rows.count,
+        mean=mean,
+        remainder=remainder,
+        spread=spread,
+        scatter=scatter,
+        unit=scatter_unit,
+    )
+
+
+@step
+def _carefully(rows: Rows, precision: DType | None) -> Statistics:
+    """Right at any scale and offset. A constant column gets a spread of exactly zero."""
+    xp = rows.ops.xp
+    shift, _ = _first_guess(rows, precision)
+    shift = xp.where(xp.isfinite(shift), shift, 0.0)
+    unit = nonzero(_mean_distance(rows, shift))
+    for _ in range(2):  # The second round hits a constant column's value exactly.
+        rough = statistics_about(rows, shift, unit)
+        is_near = abs(rough.offset_from(shift, 0.0)) < NEAR * rough.spread
+        shift = xp.where(is_near, shift, rough.mean)  # Sparse columns stay sparse if they can.
+    return statistics_about(rows, shift, unit, precision)
+
+
+def _mean_distance(rows: Rows, shift: Array) -> Array:
+    """The size of each column about `shift`, found with no squares."""
+    ops, n = rows.ops, rows.shape[-2]
+
+    def distances(x: Array, weights: Array | None) -> Array:
+        block = shifted(x, shift, None, weights)
+        if isinstance(block, Csr):
+            return block.with_data(abs(block.data) / n).column_sums()
+        return arithmetic_of(block).column_sums(abs(block) / n)
+
+    size = rows_per_block(rows.x, shift.dtype, None)
+    return ops.reduce_blocks(distances, [rows.x, rows.weights], size)
+
+
+@step
+def pooled(first: Statistics, second: Statistics) -> Statistics:
+    """The statistics of two groups of rows together, in the device's widest precision."""
+    first, second = first.widened(), second.widened()
+    xp, count = first.ops.xp, first.count + second.count
+    shares = first.count / nonzero(count), second.count / nonzero(count)
+    gap = second.offset_from(first.mean, first.remainder)
+    # From the larger group's mean the step is shorter, and so is its rounding.
+    from_first = first.count >= second.count
+    start = xp.where(from_first, first.mean, second.mean)
+    move = xp.where(
+        from_first, first.remainder + shares[1] * gap, second.remainder - shares[0] * gap
+    )
+    mean, remainder = two_floats(start, move)
+
+    gains = root(shares[0]), root(shares[1])
+    between = gains[0] * gains[1] * gap
+    spread = hypot(gains[0] * first.spread, gains[1] * second.spread, between)
+    whole = Statistics(count=count, mean=mean, remainder=remainder, spread=spread)
+    if first.scatter is None or second.scatter is None:
+        return whole
+    unit = nonzero(spread)
+    scatter = first.scatter.pooled(
+        _in_unit(first, gains[0], unit),
+        second.scatter,
+        _in_unit(second, gains[1], unit),
+        between / unit,
+    )
+    return whole._replace(scatter=scatter, unit=unit)
+
+
+def _in_unit(statistics: Statistics, gain: Array, unit: Array) -> Array:
+    """What takes a group's scatter to another unit. That of a constant column means nothing."""
+    return statistics.ops.xp.where(statistics.spread == 0, 0.0, gain * statistics.unit / unit)
+
+
+def _side_by_side(first: Statistics, second: Statistics) -> Statistics:
+    """The statistics of two groups of columns."""
+    concat = functools.partial(first.ops.xp.concat, axis=-1)
+    return Statistics(
+        count=first.count,
+        mean=concat([first.mean, second.mean]),
+        remainder=concat([first.remainder, second.remainder]),
+        spread=concat([first.spread, second.spread]),
+        is_moderate=first.is_moderate and second.is_moderate,
+    )

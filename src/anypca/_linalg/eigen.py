@@ -1,0 +1,127 @@
+"""Eigendecompositions of matrices that fit in memory. Call them where float64 exists."""
+
+from anypca._backend import Array, Tree, backend_of, step
+from anypca._contract import FLOAT64_EPSILON
+from anypca._linalg.basics import diagonal, nonzero, root, squared_norms
+
+# LAPACK's eigenvalues and singular values are right to this share of the largest.
+LAPACK_ERROR = 8 * FLOAT64_EPSILON
+
+
+class Eigenpairs(Tree):
+    values: Array  # (..., m), descending.
+    vectors: Array  # (..., m, size)
+    errors: Array  # (..., m), what the solver itself may have added to each value.
+    coupling: Array  # (..., 1), the most that it may have left between two vectors.
+
+    def first(self, count: int) -> "Eigenpairs":
+        return self._replace(
+            values=self.values[..., :count],
+            vectors=self.vectors[..., :count, :],
+            errors=self.errors[..., :count],
+        )
+
+
+@step
+def eigh(matrix: Array) -> tuple[Array, Array]:
+    """Eigenvalues, descending, and eigenvectors as rows, in the device's widest precision."""
+    ops = backend_of(matrix)
+    return _descending(ops.cast(matrix, ops.wide))
+
+
+def _descending(matrix: Array) -> tuple[Array, Array]:
+    ops = backend_of(matrix)
+    values, vectors = ops.factorise("eigh", matrix)
+    return ops.xp.flip(values, axis=-1), ops.xp.flip(vectors.mT, axis=-2)
+
+
+@step
+def squared_svd(factor: Array) -> tuple[Array, Array]:
+    """The eigenpairs of factorᵀ·factor, found without forming it."""
+    ops = backend_of(factor)
+    _, roots, vectors = ops.factorise("svd", ops.cast(factor, ops.wide), full_matrices=False)
+    return roots**2, vectors
+
+
+@step
+def graded_eigh(matrix: Array) -> tuple[Array, Array]:
+    """`eigh` for a semidefinite matrix whose diagonal spans many orders of magnitude.
+
+    `eigh` loses eigenvalues below ε·λ₁. This keeps them down to ε²·λ₁ where scaling to a unit
+    diagonal makes the matrix well conditioned, by taking the SVD of a square root. See Demmel and
+    Veselić, "Jacobi's method is more accurate than QR" (1992).
+    """
+    return squared_svd(square_root(matrix))
+
+
+@step
+def square_root(matrix: Array) -> Array:
+    """A matrix F with FᵀF = `matrix`, each column of which is accurate beside its own size."""
+    ops = backend_of(matrix)
+    xp = ops.xp
+    matrix = ops.cast(matrix, ops.wide)
+    sizes = root(diagonal(matrix))[..., None, :]
+    divisors = nonzero(xp.maximum(sizes, LAPACK_ERROR * xp.max(sizes, axis=-1, keepdims=True)))
+    values, vectors = eigh(matrix / divisors / divisors.mT)
+    return root(values)[..., None] * vectors * xp.where(sizes > 0, divisors, 0.0)
+
+
+@step
+def graded_eigenpairs(matrix: Array) -> Eigenpairs:
+    values, vectors = graded_eigh(matrix)
+    errors = 0 * values
+    return Eigenpairs(values=values, vectors=vectors, errors=errors, coupling=errors[..., :1])
+
+
+@step
+def all_eigenpairs(matrix: Array) -> Eigenpairs:
+    """The eigenpairs of a semidefinite matrix, in the quickest precision that is likely to do."""
+    ops, size = backend_of(matrix), matrix.shape[-1]
+    xp = ops.xp
+    if size <= ops.profile.largest_float64_eigh:
+        matrix = ops.cast(matrix, ops.wide)
+    # Sunk far below all others, the directions of empty columns cannot mix with them.
+    squares = diagonal(matrix)
+    depth = xp.sum(squares, axis=-1, keepdims=True)
+    is_empty = squares <= FLOAT64_EPSILON**2 * xp.max(squares, axis=-1, keepdims=True)
+    matrix = matrix - xp.where(is_empty, depth, 0.0)[..., None] * ops.eye(size, matrix.dtype)
+    values, vectors = _descending(matrix)
+    is_sunk = values < -depth / 2
+    if matrix.dtype == ops.wide:
+        coupling = errors = LAPACK_ERROR * abs(values[..., :1])
+    else:
+        vectors = xp.where(is_sunk[..., None] == is_empty[..., None, :], vectors, 0.0)
+        values, vectors, errors, coupling = _checked(matrix, vectors)
+    return Eigenpairs(
+        values=ops.cast(xp.where(values < 0, 0.0, values), ops.wide),
+        vectors=ops.cast(vectors, ops.wide),
+        errors=ops.cast(xp.where(is_sunk, 0.0, errors), ops.wide),
+        coupling=ops.cast(coupling, ops.wide),
+    )
+
+
+def _checked(matrix: Array, vectors: Array) -> tuple[Array, Array, Array, Array]:
+    """Rayleigh quotients, and their errors by how far V·A·Vᵀ is from a diagonal."""
+    ops, size = backend_of(matrix), matrix.shape[-1]
+    xp = ops.xp
+    vectors = vectors / nonzero(root(squared_norms(vectors)))[..., None]
+    projected = ops.matmul(ops.matmul(vectors, matrix), vectors.mT)
+    values = diagonal(projected)
+    departures = abs(projected - values[..., None] * ops.eye(size, matrix.dtype))
+    gaps = abs(values[..., None] - values[..., None, :])
+    errors = xp.sum(departures**2 / nonzero(xp.maximum(gaps, departures)), axis=-1)
+    # Quotients that are closer than their errors may have changed places.
+    ordered = xp.flip(xp.sort(values, axis=-1), axis=-1)
+    coupling = xp.max(departures, axis=(-2, -1))[..., None]
+    return ordered, vectors, errors + abs(ordered - values), coupling
+
+
+def unconverged(values: Array, residuals: Array, size: int) -> Array:
+    """How far Ritz values are from eigenvalues, given the squared norms of their residuals.
+
+    It is r²/gap, for the gap to the last of `values` (Li and Li, "A note on eigenvalues of
+    perturbed Hermitian matrices", 2005). Where there is no gap, an eigenvalue that is higher by δ
+    may be hiding among `size` others, and shows as a residual of only δ/√size.
+    """
+    gaps = values[..., : residuals.shape[-1]] - values[..., -1:]
+    return 2 * residuals / nonzero(gaps + root(gaps**2 + 4 * residuals / size))

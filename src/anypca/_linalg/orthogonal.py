@@ -1,0 +1,113 @@
+"""Orthonormal bases.
+
+Cholesky QR is made of products and one small factorisation, which suits every device and works on
+a whole stack at once. The shifted form, which cannot fail, is from Fukaya and others, "Shifted
+Cholesky QR for computing the QR factorization of ill-conditioned matrices" (2020).
+"""
+
+from anypca._backend import Array, backend_of, step
+from anypca._linalg.basics import diagonal, nonzero, root, squared_norms
+
+_LEAST_SHIFT = 1e-13  # Above the rounding in a float64 product of unit rows.
+_SHORTEST_SQUARE = 1e-24  # A shorter row's squares may have underflowed, so it counts as zero.
+_NEARLY_ORTHOGONAL = 0.25  # Cholesky QR is exact below this squared distance from the identity.
+# With this shift, a row keeps most of its length only if a tenth of it was new.
+_REVEALING_SHIFT, _MOSTLY_KEPT = 1e-3, 0.9
+
+
+def project_out(rows: Array, basis: Array) -> Array:
+    """What is left of `rows` outside the span of an orthonormal basis."""
+    ops = backend_of(rows)
+    return rows - ops.matmul(ops.inner(rows.mT, basis.mT), basis)
+
+
+def cholesky_mixing(rows: Array) -> Array:
+    """The lower triangular matrix whose product with `rows` has orthonormal rows.
+
+    They are off by the rounding times the condition number, so a second round makes them exact.
+    """
+    ops = backend_of(rows)
+    return ops.cast(ops.in_float64(_normalised_mixing, rows), rows.dtype)
+
+
+def cholesky_qr(rows: Array) -> Array:
+    return backend_of(rows).matmul(cholesky_mixing(rows), rows)
+
+
+def _normalised_mixing(rows: Array) -> Array:
+    ops = backend_of(rows)
+    products = ops.gram(ops.cast(rows, ops.wide).mT)
+    gains = 1 / nonzero(root(diagonal(products)))[..., None, :]
+    return _inverse_factor(products * gains * gains.mT, _LEAST_SHIFT) * gains
+
+
+def _inverse_factor(products: Array, shift: float) -> Array:
+    ops = backend_of(products)
+    shifted = products + shift * ops.eye(products.shape[-1], products.dtype)
+    return ops.invert_lower(ops.cholesky(shifted / (1 + shift)))  # Exact for orthonormal rows.
+
+
+@step
+def new_directions(rows: Array, basis: Array) -> Array:
+    """Orthonormal rows that span what `rows` add to a basis. Those that add nothing become zero."""
+    ops = backend_of(rows)
+    rows = project_out(cholesky_qr(project_out(rows, basis)), basis)
+    rows = ops.matmul(_inverse_factor(ops.gram(rows.mT), _REVEALING_SHIFT), rows)
+    is_new = squared_norms(rows)[..., None] > _MOSTLY_KEPT
+    return cholesky_qr(project_out(ops.xp.where(is_new, rows, 0.0), basis))
+
+
+def random_basis(like: Array, count: int, seed: int) -> Array:
+    """`count` random orthonormal rows, as long as those of `like`, for each of its problems."""
+    ops, (*stack, _, size) = backend_of(like), like.shape
+    rows = _twice_cholesky_qr(ops.random((count, size), (seed,), like.dtype))
+    return ops.xp.broadcast_to(rows, (*stack, count, size))
+
+
+@step
+def _twice_cholesky_qr(rows: Array) -> Array:
+    return cholesky_qr(cholesky_qr(rows))
+
+
+def orthonormalise(rows: Array) -> Array:
+    """Orthonormal rows, each in the span of the given rows up to it, whatever their rank."""
+    cosines, gains, is_nearly_orthogonal = _overlaps(rows)
+    return backend_of(rows).unless(
+        is_nearly_orthogonal, lambda: _mixed(rows, cosines, gains), lambda: _householder_qr(rows)
+    )
+
+
+@step
+def _overlaps(rows: Array) -> tuple[Array, Array, Array]:
+    ops = backend_of(rows)
+    products = ops.gram(rows.mT)
+    squares = diagonal(products)[..., None, :]
+    gains = ops.xp.where(squares > _SHORTEST_SQUARE, 1 / nonzero(root(squares)), 0.0)
+    cosines = products * gains * gains.mT
+    departure = cosines - ops.eye(rows.shape[-2], rows.dtype)
+    return cosines, gains, ops.xp.sum(departure**2, axis=(-2, -1)) < _NEARLY_ORTHOGONAL
+
+
+@step
+def _mixed(rows: Array, cosines: Array, gains: Array) -> Array:
+    return backend_of(rows).matmul(_inverse_factor(cosines, 0.0) * gains, rows)
+
+
+@step
+def _householder_qr(rows: Array) -> Array:
+    return backend_of(rows).factorise("qr", rows.mT)[0].mT
+
+
+def extend_basis(basis: Array, count: int, seed: int) -> Array:
+    """An orthonormal basis with random rows added to make `count`."""
+    ops = backend_of(basis)
+    *stack, have, size = basis.shape
+    extra = ops.random((count - have, size), (seed, have), basis.dtype)
+    return _appended(basis, ops.xp.broadcast_to(extra, (*stack, *extra.shape)))
+
+
+@step
+def _appended(basis: Array, extra: Array) -> Array:
+    for _ in range(3):  # Each round removes the rounding of the one before.
+        extra = cholesky_qr(project_out(extra, basis))
+    return backend_of(basis).xp.concat([basis, extra], axis=-2)

@@ -1,0 +1,88 @@
+"""What each method costs on a kind of device, in operations of a large product."""
+
+import functools
+import math
+
+from anypca import _tuning
+from anypca._data.rows import Source, relative_cost
+from anypca._linalg import chebyshev, krylov
+from anypca._solvers.problem import Goal
+from anypca._tuning import Profile
+
+_WIDE = 1.5  # With this many features for each row, it pays to work on the transpose.
+_BASIS_WORK = 60  # Times size·width²: orthogonalising a Krylov block against a basis of a few.
+_BASIS_BLOCKS = 3
+_CHOLESKY_WORK = 12  # Times size·width²: Cholesky QR in float64, for each step of a filter.
+_SCALING_WORK = 30  # Times size·width: the recurrence between its products.
+
+
+def is_wide(n: int, d: int) -> bool:
+    return d > _WIDE * n
+
+
+def half_products_pay(source: Source, goal: Goal) -> bool:
+    """They cost a copy, and a thin product that measures the result."""
+    profile, short = source.ops.profile, min(source.shape[-2:])
+    width = krylov.block_width(goal.count, short)
+    saved = (profile.scatter_cost - profile.half_scatter_cost) * short
+    return saved > 2 * width + 2 * profile.entry_cost + source.read_cost
+
+
+def passes_worth_direct(source: Source, count: int) -> float:
+    """How many Krylov passes for `count` components cost as much as XᵀX and its eigenpairs."""
+    *stack, n, d = source.shape
+    profile, problems, density = source.ops.profile, math.prod(stack), relative_cost(source)
+    long, short = max(n, d), min(n, d)
+    width = krylov.block_width(count, short)
+
+    entry_cost = profile.entry_cost + source.read_cost
+    one_pass = long * short * density * (4 * width + entry_cost)
+    one_pass += _BASIS_WORK * short * width**2 + profile.eigh_cost(_BASIS_BLOCKS * width)
+    if is_wide(n, d):
+        one_pass *= _tuning.COLUMN_BLOCK_COST
+
+    rate = profile.scatter_cost
+    if source.filled is None and source.dtype == source.ops.xp.float32:
+        rate = min(rate, profile.half_scatter_cost)
+    product = long * short * min(density, density**2) * (rate * short + entry_cost)
+    shape = (*stack, short, short)
+    filtering = _tuning.USUAL_FILTER_STEPS * _filter_step(
+        profile, shape, chebyshev.block_width(count, short)
+    )
+    solve = min(problems * profile.eigh_cost(short), filtering)
+    return (problems * product + solve) / (problems * one_pass + profile.step_cost)
+
+
+def most_worth_iterating(source: Source, count: int) -> int:
+    """The most components, from `count` up, for which Krylov iteration is the quicker."""
+    while passes_worth_direct(source, 2 * count) >= _tuning.USUAL_PASSES:
+        count *= 2
+    return count
+
+
+def filter_budget(profile: Profile, shape: tuple[int, ...], width: int) -> float:
+    """How many steps of Chebyshev iteration cost as much as all the eigenpairs of a matrix."""
+    problems = math.prod(shape[:-2])
+    saved = problems * profile.eigh_cost(shape[-1]) - profile.eigh_cost(width)
+    return saved / _filter_step(profile, shape, width)
+
+
+@functools.cache
+def most_worth_filtering(profile: Profile, shape: tuple[int, ...]) -> int:
+    """The most eigenpairs of a matrix for which Chebyshev iteration is the quicker."""
+    size = count = shape[-1]
+    while count:
+        width = chebyshev.block_width(count, size)
+        if (
+            2 * width <= size
+            and filter_budget(profile, shape, width) >= _tuning.WORTHWHILE_FILTER_STEPS
+        ):
+            break
+        count = count * 7 // 8
+    return count
+
+
+def _filter_step(profile: Profile, shape: tuple[int, ...], width: int) -> float:
+    *stack, _, size = shape
+    each = size * (2 * size * width + _CHOLESKY_WORK * width**2 + _SCALING_WORK * width)
+    return math.prod(stack) * each + profile.filter_step_cost + profile.eigh_row_cost * width / 12

@@ -1,0 +1,106 @@
+"""Every speed constant: one profile for each kind of device. None of them bears on accuracy.
+
+Costs are in operations of a large float32 product, so they rank methods on any machine of a kind.
+"""
+
+import dataclasses
+
+MEGABYTE = 2**20
+
+
+@dataclasses.dataclass(frozen=True)
+class Profile:
+    """The defaults suit an Array API library on a CPU."""
+
+    # A block of rows stays in cache between the operations on it.
+    block_bytes: int = 2 * MEGABYTE
+    # A product may ask for more rows than that, up to this working memory.
+    most_block_bytes: int = 48 * MEGABYTE
+    # Enough rows for a quick thin product, yet still in cache for a second one.
+    product_rows: int = 256
+    # A kernel's diagonal comes from square blocks of this many rows.
+    diagonal_rows: int = 128
+    # The fewest rows in a block of a sparse matrix.
+    sparse_rows: int = 0
+    # A stack is fitted in parts of this many entries, which stay in cache through all the passes.
+    stack_entries: float = 3 * 2**20
+    # Without a symmetric product, XᵀX is made of panels at least this wide, and mirrored.
+    panel_width: float = float("inf")
+
+    # Whether each new shape costs a compilation, so that arrays should not grow.
+    fixed_shapes: bool = False
+    # Whether a float64 product costs only about two float32 ones. Consumer GPUs take 32 to 64.
+    quick_float64: bool = True
+    # The largest float32 matrix that is decomposed in float64 at the first try.
+    largest_float64_eigh: float = float("inf")
+    # Krylov passes between two eigendecompositions, each of which waits for the device.
+    passes_per_check: int = 1
+
+    # XᵀX costs this times n·d²: 1 with a symmetric product.
+    scatter_cost: float = 1.0
+    # The same with float16 operands, where the library has a quick such product.
+    half_scatter_cost: float = float("inf")
+    # Reading and centring one entry of the data.
+    entry_cost: float = 80.0
+    # The calls that make up one Krylov pass, and one step of Chebyshev iteration.
+    step_cost: float = 1.5e8
+    filter_step_cost: float = 3e7
+    # A float64 `eigh` of size m costs 15·m³, and these times m and m².
+    eigh_row_cost: float = 0.0
+    eigh_square_cost: float = 2e4
+
+    def eigh_cost(self, size: int) -> float:
+        return 15 * size**3 + self.eigh_square_cost * size**2 + self.eigh_row_cost * size
+
+
+PORTABLE = Profile()
+NUMPY = Profile(block_bytes=MEGABYTE)  # Each thread has a block of its own.
+TORCH_CPU = Profile(
+    block_bytes=4 * MEGABYTE,
+    most_block_bytes=30 * MEGABYTE,  # Past 32, glibc maps fresh pages for each block.
+    product_rows=2048,
+    panel_width=128,
+)
+JAX_CPU = Profile(
+    block_bytes=8 * MEGABYTE, stack_entries=float("inf"), fixed_shapes=True, scatter_cost=2.0
+)
+
+# The figures for a GPU come from published rates, and have not been measured.
+GPU = Profile(
+    block_bytes=256 * MEGABYTE,
+    most_block_bytes=256 * MEGABYTE,
+    diagonal_rows=2048,
+    sparse_rows=2**20,
+    stack_entries=float("inf"),
+    panel_width=192,
+    quick_float64=False,
+    largest_float64_eigh=320,
+    passes_per_check=3,
+    scatter_cost=1.3,
+    entry_cost=300.0,
+    step_cost=1e10,
+    filter_step_cost=4e9,
+    eigh_row_cost=6e8,  # cuSOLVER takes about 12 µs a row, whatever the card.
+    eigh_square_cost=0.0,
+)
+TENSOR_CORES = dataclasses.replace(GPU, half_scatter_cost=0.25)
+JAX_GPU = dataclasses.replace(TENSOR_CORES, fixed_shapes=True)
+
+# Up to this n·d·min(n, d), the number of calls matters more than the arithmetic.
+TINY_WORK = 2**16
+# Up to this, a float64 product costs less than the chance of having to refine a float32 one.
+SMALL_WORK = 2**23
+# Krylov iteration takes about this many passes on data whose variances fall as a power law.
+USUAL_PASSES = 5
+# For a fraction it first takes a rough look, which may be wasted.
+USUAL_PASSES_FOR_FRACTION = 12
+# Chebyshev iteration takes about this many products.
+USUAL_FILTER_STEPS = 14
+# It is tried where all the eigenpairs would cost this many, as it may have to give up.
+WORTHWHILE_FILTER_STEPS = 24
+# A stored entry of a sparse matrix costs about as much as this many entries of a dense one.
+SPARSE_ENTRY_COST = 25
+# Fetching or computing again an entry that is not in memory.
+READ_COST = 1000.0
+# Blocks of columns take this much longer to read than blocks of rows.
+COLUMN_BLOCK_COST = 1.25
