@@ -59,8 +59,8 @@ def test_auto_gives_up_a_slow_iteration_under_jit(lib):
     import jax
 
     fit = jax.jit(lambda x: anypca.fit(x, 2))
-    noise = np.random.default_rng(0).normal(size=(1500, 1400)).astype(np.float32)
-    for x in (noise, noise / np.arange(1, 1401, dtype=np.float32)):
+    noise = np.random.default_rng(0).normal(size=(2200, 1900)).astype(np.float32)
+    for x in (noise, noise / np.arange(1, 1901, dtype=np.float32)):
         model = fit(lib(x))
         assert model.solver == "randomized"
         assert_contract(lib, model, x)

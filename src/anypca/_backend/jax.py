@@ -133,10 +133,10 @@ class JaxBackend(Backend):
             return _program(function, structure, constants, shapes, self)(variables)
 
     def in_float64(self, function: Callable[..., T], *args: Any) -> T:
-        is_traced = any(map(self.is_traced, jax.tree.leaves(args)))
-        if self.platform == "cpu" and not is_traced:
+        if self.platform == "cpu" and not self._has_tracers(args):
             # The same memory and the same LAPACK, with nothing to compile.
-            return self._on_host(function, args)
+            like = next(filter(_is_array, jax.tree.leaves(args)))
+            return self.beside(self._on_host(function, args), like)
         wide = self.wide
 
         def narrow(a: Any) -> Any:
@@ -151,19 +151,25 @@ class JaxBackend(Backend):
     def holds(self, flags: Array) -> bool | None:
         return None if self.is_traced(flags) else bool(np.all(np.asarray(flags)))
 
+    def _has_tracers(self, tree: Any) -> bool:
+        return any(map(self.is_traced, jax.tree.leaves(tree)))
+
+    def all(self, flags: Array) -> Array:
+        return _all(flags) if self.is_traced(flags) else np.all(flags)
+
     def unless(self, flags: Array, quick: Callable[[], T], safe: Callable[[], T]) -> T:
         if self.is_traced(flags):
-            return lax.cond(jnp.all(flags), quick, safe)
+            return lax.cond(_all(flags), quick, safe)
         return super().unless(flags, quick, safe)
 
     def loop(self, advance: Callable[[T], T], state: T, is_done: Callable[[T], Array]) -> T:
-        if self.is_traced(is_done(state)):
-            return lax.while_loop(lambda current: ~is_done(current), advance, state)
+        if self._has_tracers(state):
+            return lax.while_loop(lambda now: ~_all(is_done(now)), advance, state)
         return super().loop(advance, state, is_done)
 
     def repeat(self, advance: Callable[[T], T], state: T, times: Array) -> T:
-        if self.is_traced(times):
-            return lax.fori_loop(0, times.astype(jnp.int32), lambda _, now: advance(now), state)
+        if self._has_tracers((state, times)):
+            return lax.fori_loop(0, jnp.int32(times), lambda _, now: advance(now), state)
         return super().repeat(advance, state, times)
 
     def may_differentiate(self, a: Array) -> bool:
@@ -244,6 +250,17 @@ class JaxBackend(Backend):
 
     def _triangle(self, a: Array) -> Array:
         return jnp.linalg.qr(a, mode="r")
+
+
+@jax.custom_batching.custom_vmap
+def _all(flags: Array) -> Array:
+    """One answer for all the problems of a `vmap`, which would otherwise run both branches."""
+    return jnp.all(flags)
+
+
+@_all.def_vmap
+def _(size: int, is_batched: Any, flags: Array) -> tuple[Array, bool]:
+    return _all(flags), False
 
 
 @jax.custom_jvp

@@ -197,18 +197,22 @@ class Backend:
         """Whether all flags are set, or None under tracing. This waits for the device."""
         return None if self.is_traced(flags) else bool(self.xp.all(flags))
 
+    def all(self, flags: Array) -> Array:
+        """Whether all flags are set, in all the problems of a `vmap` too if it can branch."""
+        return flags.all()
+
     def unless(self, flags: Array, quick: Callable[[], T], safe: Callable[[], T]) -> T:
         """`safe()`, unless all flags are known to be set."""
         return quick() if self.holds(flags) else safe()
 
     def loop(self, advance: Callable[[T], T], state: T, is_done: Callable[[T], Array]) -> T:
-        """Advance a state until it is done."""
-        while not self.holds(is_done(state)):
+        """Advance a state until it is done. Under tracing, only if it `loops_when_traced`."""
+        while not is_done(state):
             state = advance(state)
         return state
 
     def repeat(self, advance: Callable[[T], T], state: T, times: Array) -> T:
-        """Advance a state a number of times that depends on the data."""
+        """Advance a state a number of times. A compiler sees the step only once."""
         for _ in range(int(times)):
             state = advance(state)
         return state

@@ -23,7 +23,8 @@ from anypca._linalg.basics import squared_norms
 from anypca._linalg.orthogonal import project_out
 
 _ROWS_PER_COLUMN = 8  # In a block that is reduced to a triangle.
-_ROWS_PER_VECTOR = 2  # In a block that is multiplied by vectors.
+# In a block that is multiplied by vectors. More rows than the most would not make that quicker.
+_ROWS_PER_VECTOR, _MOST_ROWS_PER_VECTOR = 2, 16
 _FEW_ROWS = 256  # These are a factor as they are.
 
 
@@ -159,7 +160,8 @@ class _Part:
         width = vectors.shape[-2]
         if isinstance(self.x, Csr):
             return self.ops.block_rows(self.ops.itemsize(self.dtype) * width, self.x.product_rows)
-        return self.dense_rows(max(self.ops.profile.product_rows, _ROWS_PER_VECTOR * width))
+        rows = min(self.ops.profile.product_rows, _MOST_ROWS_PER_VECTOR * width)
+        return self.dense_rows(max(rows, _ROWS_PER_VECTOR * width))
 
     def reduce(self, function: Callable[[_Block], Any], rows: int, **options: Any) -> Any:
         return self.ops.reduce_blocks(
@@ -229,7 +231,7 @@ def _leftover(rows: Rows, terms: Terms, cut: int, basis: Array) -> Array:
         rest = project_out(project_out(part.dense(block), basis), basis)
         return part.ops.xp.sum(squared_norms(rest), axis=-1, keepdims=True)
 
-    return part.reduce(squares, part.dense_rows(part.ops.profile.product_rows))
+    return part.reduce(squares, part.dense_rows(_ROWS_PER_VECTOR * basis.shape[-2]))
 
 
 @step

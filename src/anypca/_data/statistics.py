@@ -11,11 +11,11 @@ from typing import Any, Self
 from anypca._backend import Array, DType, Tree, map_arrays, static, step
 from anypca._backend.sparse import Csr, arithmetic_of
 from anypca._data.accumulator import Sums, accumulate, rows_per_block, scatter_of, working_dtype
-from anypca._data.rows import COLUMNS, Rows, Source, row_gains, shifted
+from anypca._data.rows import COLUMNS, Rows, Source, row_bytes, row_gains, shifted
 from anypca._linalg.basics import hypot, nonzero, root, split_at_float32, two_floats
 
 NEAR = 6  # A shift within this many spreads of the mean cancels few digits.
-_SAMPLE_ROWS = 64
+_SAMPLE_ROWS, _FEWEST_SAMPLE_ROWS = 64, 8
 # Mean squares in this range can be summed in float32 with no scaling.
 _SMALLEST_SQUARE, _LARGEST_SQUARE = 1e-33, 1e24
 _NEGLIGIBLE_SQUARE = 1e-28  # Beside the largest: such a column is below every floor.
@@ -101,12 +101,13 @@ def _first_guess(rows: Rows, precision: DType | None) -> tuple[Array, Array]:
         zeros = xp.zeros((1, rows.shape[1]), dtype=ops.wide, device=ops.device)
         return zeros, zeros
     dtype = working_dtype(ops, rows.dtype, precision)
-    sample = ops.cast(ops.sample(rows.x, _SAMPLE_ROWS), dtype)
+    size = min(_SAMPLE_ROWS, max(ops.block_rows(row_bytes(rows.x, dtype)), _FEWEST_SAMPLE_ROWS))
+    sample = ops.cast(ops.sample(rows.x, size), dtype)
     if rows.weights is None:
         highest = xp.max(sample, axis=-2, keepdims=True)
         below, count = sample - highest, sample.shape[-2]
     else:
-        counts = ops.sample(rows.weights, _SAMPLE_ROWS) > 0
+        counts = ops.sample(rows.weights, size) > 0
         highest = xp.max(xp.where(counts, sample, -math.inf), axis=-2, keepdims=True)
         highest = xp.where(highest == -math.inf, 0.0, highest)
         below = xp.where(counts, sample - highest, 0.0)
@@ -160,11 +161,14 @@ def _carefully(rows: Rows, precision: DType | None) -> Statistics:
     shift, _ = _first_guess(rows, precision)
     shift = xp.where(xp.isfinite(shift), shift, 0.0)
     unit = nonzero(_mean_distance(rows, shift))
-    for _ in range(2):  # The second round hits a constant column's value exactly.
+
+    def nearer(shift: Array) -> Array:
         rough = statistics_about(rows, shift, unit)
         is_near = abs(rough.offset_from(shift, 0.0)) < NEAR * rough.spread
-        shift = xp.where(is_near, shift, rough.mean)  # Sparse columns stay sparse if they can.
-    return statistics_about(rows, shift, unit, precision)
+        return xp.where(is_near, shift, rough.mean)  # Sparse columns stay sparse if they can.
+
+    # The second round hits a constant column's value exactly.
+    return statistics_about(rows, rows.ops.repeat(nearer, shift, 2), unit, precision)
 
 
 def _mean_distance(rows: Rows, shift: Array) -> Array:

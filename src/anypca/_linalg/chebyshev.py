@@ -9,6 +9,8 @@ each QR, by mixing both of its terms alike, so that a steep spectrum does not li
 
 import math
 
+import numpy as np
+
 from anypca._backend import Array, Tree, backend_of
 from anypca._linalg.basics import nonzero, squared_norms
 from anypca._linalg.eigen import Eigenpairs, eigh, unconverged
@@ -61,14 +63,16 @@ def leading_eigenpairs(
     def is_done(state: _State) -> Array:
         return ~((state.needed > 0) & (state.spent + state.needed <= budget))
 
-    vectors = start
-    for _ in range(_POWER_STEPS):
-        vectors = cholesky_qr(ops.matmul(vectors, matrix))
+    start = start + 0 * matrix[..., :1, :]  # One for each problem, and traced if the matrix is.
+    vectors = ops.repeat(lambda rows: cholesky_qr(ops.matmul(rows, matrix)), start, _POWER_STEPS)
     quotients = xp.sum(ops.matmul(vectors, matrix) * vectors, axis=-1)
-    usual = math.ceil(-math.log(relative) / _USUAL_RATE)
-    state = advance(_State(values=quotients, vectors=vectors, errors=None, needed=usual, spent=0))
-    state = state._replace(spent=0 * state.needed + usual)
-    state = backend_of(state.needed).loop(advance, state, is_done)
+    usual = min(math.ceil(-math.log(relative) / _USUAL_RATE), math.floor(budget))
+    zero = np.zeros((), f"float{8 * ops.itemsize(matrix.dtype)}")
+    errors = math.inf + quotients[..., :count]
+    state = _State(
+        values=quotients, vectors=vectors, errors=errors, needed=zero + usual, spent=zero
+    )
+    state = ops.loop(advance, state, is_done)
 
     values, vectors = ops.cast(state.values, ops.wide), ops.cast(state.vectors, ops.wide)
     unit = _ROUNDINGS * ops.epsilon(matrix.dtype)
@@ -87,9 +91,9 @@ def _filtered(matrix: Array, vectors: Array, values: Array, products: Array) -> 
     edge = xp.maximum(xp.min(values, axis=-1, keepdims=True), largest / _STEEPEST)
     gain = 2 / edge[..., None]  # Maps the unwanted eigenvalues, from 0 to the edge, onto [-1, 1].
     growth = ops.read(xp.log(xp.max(4 * largest / edge)))
-    scalars = backend_of(growth)
-    degree = scalars.xp.floor(math.log(_MOST_GROWTH) / growth)
-    degree = scalars.xp.where(degree >= 1, scalars.xp.minimum(degree, _MOST_DEGREE), 1.0)
+    scalars = backend_of(growth).xp
+    degree = scalars.floor(math.log(_MOST_GROWTH) / growth)
+    degree = scalars.where(degree >= 1, scalars.minimum(degree, _MOST_DEGREE), 1.0)
 
     def mapped(rows: Array) -> Array:
         return ops.matmul(rows, matrix) * gain - rows
@@ -103,11 +107,11 @@ def _filtered(matrix: Array, vectors: Array, values: Array, products: Array) -> 
         return ops.matmul(mixing, terms[0]), ops.matmul(mixing, terms[1])
 
     def advance(terms: tuple[Array, Array]) -> tuple[Array, Array]:
-        return scalars.repeat(recur, orthonormal(terms), degree)
+        return ops.repeat(recur, orthonormal(terms), degree)
 
-    rounds = scalars.xp.ceil((products - 1) / degree)
-    _, vectors = scalars.repeat(advance, (vectors, mapped(vectors)), rounds)
-    return cholesky_qr(cholesky_qr(vectors))
+    rounds = scalars.ceil((products - 1) / degree)
+    _, vectors = ops.repeat(advance, (vectors, mapped(vectors)), rounds)
+    return ops.repeat(cholesky_qr, vectors, 2)
 
 
 def _rayleigh_ritz(matrix: Array, basis: Array, count: int) -> tuple[Array, Array, Array]:

@@ -135,7 +135,7 @@ def leading_eigenpairs(
 
     def advance(state: tuple[_Space, Ritz, _Progress]) -> tuple[_Space, Ritz, _Progress]:
         space, ritz, progress = state
-        restarts = progress.is_stuck | (progress.blocks + passes > most_blocks)
+        restarts = ~ops.all(~progress.is_stuck & (progress.blocks + passes <= most_blocks))
         space, seeds = progress.ops.unless(
             restarts, lambda: begin(_polished(ritz.vectors)), lambda: (space, ritz.residuals)
         )
@@ -147,7 +147,7 @@ def leading_eigenpairs(
 
     space, ritz = extend(*begin(start))
     progress = _first_progress(ops.read(ritz.shortfalls), 1 + passes)
-    _, ritz, progress = progress.ops.loop(advance, (space, ritz, progress), is_done)
+    _, ritz, progress = ops.loop(advance, (space, ritz, progress), is_done)
     return ritz, progress.is_converged
 
 

@@ -108,6 +108,7 @@ def extend_basis(basis: Array, count: int, seed: int) -> Array:
 
 @step
 def _appended(basis: Array, extra: Array) -> Array:
-    for _ in range(3):  # Each round removes the rounding of the one before.
-        extra = cholesky_qr(project_out(extra, basis))
-    return backend_of(basis).xp.concat([basis, extra], axis=-2)
+    ops = backend_of(basis)
+    # Each round removes the rounding of the one before.
+    extra = ops.repeat(lambda rows: cholesky_qr(project_out(rows, basis)), extra, 3)
+    return ops.xp.concat([basis, extra], axis=-2)

@@ -6,6 +6,7 @@ settle them, XᵀX is formed in the next precision. In the last resort all direc
 which is as accurate as an SVD.
 """
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -28,6 +29,7 @@ _MOST_MEASURED = 1 / 3  # Of all directions. Measuring more costs as much as a b
 _ALIGNMENT = 16  # Of the number measured, so that JAX sees few shapes.
 # Iterating to the square of the tolerance makes the directions right too, not only the values.
 _DIRECTION_SAFETY, _FINEST = 16, 64 * FLOAT64_EPSILON
+_ROUNDS = 2  # Each round of measuring reaches variances smaller by the precision.
 _SCORE_ROUNDINGS, _PRODUCT_ROUNDINGS = 2, 8
 
 
@@ -87,7 +89,9 @@ def _solve(operator: Centred, scatter: Scatter, later: list[DType], goal: Goal) 
         first = _first_doubtful(solution, width)
         if not goal.may_change_method:
             return _measured(operator, estimate, first, goal)[1]
-        if width - first == size or (later and width - first > _MOST_MEASURED * size):
+        is_many = width - first == size or (later and width - first > _MOST_MEASURED * size)
+        # Under tracing every route is compiled, so this one is kept for where it is the usual one.
+        if is_many or (ops.is_traced(solution.values) and not later):
             return more_precisely()
         return _measured(operator, estimate, first, goal)[1].or_else(more_precisely)
 
@@ -158,8 +162,15 @@ def measure_all(operator: Centred, pairs: Eigenpairs, goal: Goal) -> Solution:
         rest=nothing,
         rest_error=nothing,
     )
-    estimate, solution = _measured(operator, estimate, 0, goal)
-    return solution.or_else(lambda: _measured(operator, estimate, 0, goal)[1])
+    unsolved = solution_of(
+        pairs._replace(errors=pairs.errors + math.inf), goal.count, goal.tolerance
+    )
+
+    def advance(state: tuple[_Estimate, Solution]) -> tuple[_Estimate, Solution]:
+        again = functools.partial(_measured, operator, state[0], 0, goal)
+        return operator.ops.unless(state[1].is_right, lambda: state, again)
+
+    return operator.ops.repeat(advance, (estimate, unsolved), _ROUNDS)[1]
 
 
 def _measured(
@@ -200,5 +211,7 @@ def _rayleigh_ritz(
         )
         return result, result.judged(goal, first)
 
+    if ops.is_traced(projected):
+        return by(graded_eigenpairs)
     quick = by(all_eigenpairs)
     return ops.unless(quick[1].is_right, lambda: quick, lambda: by(graded_eigenpairs))

@@ -4,9 +4,10 @@ This is the method of snapshots (Sirovich, "Turbulence and the dynamics of coher
 1987). If u is an eigenvector of XXᵀ, then Xᵀu is one of XᵀX, with the same eigenvalue.
 """
 
+import math
 from collections.abc import Callable
 
-from anypca._backend import step
+from anypca._backend import Array, step
 from anypca._contract import Tolerance
 from anypca._data.operator import Centred
 from anypca._linalg.eigen import Eigenpairs
@@ -18,6 +19,7 @@ from anypca._solvers.problem import Goal, Solution
 Solver = Callable[[Centred, Goal], Solution]
 
 _ROUNDINGS = 2  # In a vector that has been mapped back.
+_FEW_ENTRIES, _MOST_GROWTH = 5_000_000, 4
 
 
 def solve(operator: Centred, goal: Goal) -> Solution:
@@ -34,19 +36,31 @@ def on_transpose(solver: Solver, operator: Centred, goal: Goal) -> Solution:
     mixed = goal._replace(tolerance=tolerance._replace(column_sizes=None))
     rough = _mapped_back(solver, operator, mixed)
 
+    is_right = _is_right(rough, tolerance, operator.ops.epsilon(operator.dtype))
+
     def measured() -> Solution:
-        if goal.may_change_method:
+        count = rough.values.shape[-1]
+        if goal.may_change_method and _can_hold_all(operator, count):
             whole = _mapped_back(solver, operator, mixed.with_count(goal.rank))
             return covariance.measure_all(operator, _as_pairs(whole), goal)
-        within = goal.with_count(rough.values.shape[-1])
-        better = covariance.measure_all(operator, _as_pairs(rough), within)
+        basis = rough
+        if goal.may_change_method:
+            lowest = mixed.tolerance._replace(floor=tolerance.floor * tolerance.lowest)
+            basis = _mapped_back(
+                solver, operator, mixed.with_count(count)._replace(tolerance=lowest)
+            )
+        better = covariance.measure_all(operator, _as_pairs(basis), goal.with_count(count))
         # Measuring removes rounding, but not what an iteration left in the very small values.
         is_large = rough.values > VERY_SMALL * rough.values[..., :1]
-        is_right = rough.is_right & (solution.is_right | is_large)
-        return rough._replace(values=better.values, vectors=better.vectors, is_right=is_right)
+        is_enough = rough.is_right & (is_right | is_large)
+        return rough._replace(values=better.values, vectors=better.vectors, is_right=is_enough)
 
-    solution = _judged(rough, tolerance, operator.ops.epsilon(operator.dtype))
-    return operator.ops.unless(solution.is_right | ~rough.is_right, lambda: rough, measured)
+    return operator.ops.unless(is_right | ~rough.is_right, lambda: rough, measured)
+
+
+def _can_hold_all(operator: Centred, count: int) -> bool:
+    """Whether all the components would take little memory, or not much more than those wanted."""
+    return math.prod(operator.shape) <= _FEW_ENTRIES or _MOST_GROWTH * count >= operator.shape[-2]
 
 
 def _mapped_back(solver: Solver, operator: Centred, goal: Goal) -> Solution:
@@ -59,9 +73,9 @@ def _mapped_back(solver: Solver, operator: Centred, goal: Goal) -> Solution:
 
 
 @step
-def _judged(solution: Solution, tolerance: Tolerance, epsilon: float) -> Solution:
+def _is_right(solution: Solution, tolerance: Tolerance, epsilon: float) -> Array:
     errors = solution.errors + (_ROUNDINGS * epsilon) ** 2 * solution.values[..., :1]
-    return solution._replace(is_right=errors <= tolerance.slack(solution.values, solution.vectors))
+    return errors <= tolerance.slack(solution.values, solution.vectors)
 
 
 def _as_pairs(solution: Solution) -> Eigenpairs:
