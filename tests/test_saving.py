@@ -104,7 +104,7 @@ def rewrite(path, change):
         (lambda path: path.write_bytes(b""), "truncated"),
         (lambda path: path.write_bytes(path.read_bytes()[:-1] + b"x"), "inconsistent"),
         (lambda path: save_file({"weight": X}, path), "did not write it"),
-        (lambda path: rewrite(path, lambda header, _: header.update(format=2)), "newer"),
+        (lambda path: rewrite(path, lambda header, _: header.update(format=3)), "newer"),
         (lambda path: rewrite(path, lambda header, _: header.pop("model")), "damaged"),
         (
             lambda path: rewrite(path, lambda _, arrays: arrays.update(mean=X[0, :2])),

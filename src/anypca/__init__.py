@@ -12,7 +12,7 @@ from anypca._kernel.model import KernelModel
 from anypca._model.model import Model
 from anypca._model.rotation import Rotation
 from anypca._model.whitening import Whitening
-from anypca._saving import load, save
+from anypca._saving import load, restore, save
 
 __all__ = [
     "AccuracyWarning",
@@ -27,6 +27,7 @@ __all__ = [
     "fit_transform",
     "load",
     "moments",
+    "restore",
     "save",
     "whiten",
 ]

@@ -9,6 +9,7 @@ from sklearn.exceptions import NotFittedError
 from anypca import Model
 from anypca._backend import Array, backend_of
 from anypca._model.assemble import assemble
+from anypca._saving.migrations import upgraded_estimator
 from anypca.sklearn._validation import for_output, promoted, validated, validated_scores
 
 # The attributes that `_keep` sets.
@@ -92,6 +93,7 @@ class LinearMethods(TransformerMixin):
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        state = upgraded_estimator(state)
         super().__setstate__(state)
         if "_fitted" in state:
             for name, field in _SHARED.items():

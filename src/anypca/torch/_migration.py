@@ -1,4 +1,7 @@
-"""Bringing the layers' state from release 0.1.0 up to date."""
+"""Bringing the layers' state from release 0.1.0 up to date.
+
+This is the part of `anypca._saving.migrations` that needs torch.
+"""
 
 import math
 from typing import Any
@@ -28,6 +31,16 @@ def migrate(layer: Any, state: dict[str, torch.Tensor], prefix: str) -> None:
     if hasattr(layer, "whiten") and own.keys() >= _PCA_KEYS and "whitening" not in own:
         added = _pca_additions(layer, own)
     state.update({prefix + key: value for key, value in added.items()})
+
+
+def migrate_pickled(layer: Any) -> None:
+    """Bring a layer that has just been unpickled up to date."""
+    state = vars(layer)
+    migrate(layer, state["_buffers"], prefix="")
+    state.pop("_changes", None)
+    for hooks in (state["_state_dict_pre_hooks"], state["_load_state_dict_post_hooks"]):
+        for key in [key for key, hook in hooks.items() if hook is retired_hook]:
+            del hooks[key]
 
 
 def retired_hook(*_: Any) -> None:

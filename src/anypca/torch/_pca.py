@@ -13,7 +13,7 @@ from anypca._fitting.stream import moments_of_stream
 from anypca._input.request import Request, check_choice, check_number
 from anypca.torch._base import FEWEST_ROWS, Buffers, Layer, buffer_dtype, linear
 from anypca.torch._distributed import all_reduce_call, check_group
-from anypca.torch._migration import migrate, retired_hook
+from anypca.torch._migration import migrate, migrate_pickled, retired_hook
 from anypca.torch._state import Method, buffer_shapes, buffers_of, mismatch, model_of
 from anypca.torch._tracing import is_placeholder, untraced
 
@@ -345,7 +345,7 @@ class PCA(Layer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        migrate(self, state["_buffers"], prefix="")
+        migrate_pickled(self)
 
     def _load_from_state_dict(self, state: Buffers, prefix: str, *arguments: Any) -> None:
         if prefix + "is_fitted" not in state:

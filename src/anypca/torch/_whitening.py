@@ -11,7 +11,7 @@ from anypca._input.data import is_integer
 from anypca._input.request import check_number
 from anypca.torch._base import FEWEST_ROWS, Buffers, Layer, buffer_dtype, linear
 from anypca.torch._distributed import check_group, least, pooled
-from anypca.torch._migration import migrate
+from anypca.torch._migration import migrate, migrate_pickled
 from anypca.torch._running import joined, whitening_matrix, widened
 from anypca.torch._tracing import untraced
 
@@ -210,7 +210,7 @@ class BatchWhitening(Layer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        migrate(self, state["_buffers"], prefix="")
+        migrate_pickled(self)
 
     def _load_from_state_dict(self, state: Buffers, prefix: str, *arguments: Any) -> None:
         migrate(self, state, prefix)

@@ -1,11 +1,10 @@
 """Models in safetensors files.
 
-A file holds the arrays under their field names, and under the metadata key "anypca" a JSON
-description of everything else, with the format's version and a checksum.
+A file holds the arrays under their names in the schema, and under the metadata key "anypca" a
+JSON description of everything else, with the format's version and a checksum.
 """
 
 import contextlib
-import dataclasses
 import datetime
 import json
 import os
@@ -16,41 +15,33 @@ from typing import Any
 
 import numpy as np
 
-from anypca._backend import Tree, backend_of, is_array
-from anypca._data.accumulator import Scatter
-from anypca._data.statistics import Statistics
-from anypca._data.summary import Factor, Summary
+from anypca._backend import Array, backend_of, is_array
+from anypca._backend.numpy import NUMPY
 from anypca._extras import require
 from anypca._fitting.moments import Moments
 from anypca._input.features import Features
-from anypca._kernel.functions import Kernel
 from anypca._kernel.model import KernelModel
-from anypca._model.model import FLOAT64_EPSILON, Model
+from anypca._model.model import Model
 from anypca._model.rotation import Rotation
-from anypca._model.spectrum import solver_code
 from anypca._model.whitening import Whitening
+from anypca._saving.pickles import restore
+from anypca._saving.schema import FORMAT, NAMES, ONLY_IN_PICKLES, check_format, fields_of
 
-FORMAT = 1
 Saved = Model | KernelModel | Whitening | Rotation | Moments
-_KINDS = {
-    kind.__name__: kind
-    for kind in (
-        Model,
-        KernelModel,
-        Whitening,
-        Rotation,
-        Moments,
-        Kernel,
-        Summary,
-        Statistics,
-        Scatter,
-        Factor,
-    )
-}
 
 
 def save(model: Saved, path: str | os.PathLike[str]) -> None:
-    """Write any kind of model, whitening or moments. If that fails, an old file stays whole."""
+    """Write a safetensors file, which holds no code and opens in any library and later release.
+
+    If writing fails, a file that was already there stays whole.
+
+    Args:
+        model: A `Model`, `KernelModel`, `Whitening`, `Rotation` or `Moments`, or a stack of them.
+        path: The file to write.
+
+    Raises:
+        TypeError: If the model has a kernel function. Pickle such a model instead.
+    """
     writer = require("safetensors.numpy", "save")
     if not isinstance(model, Saved):
         raise TypeError(
@@ -61,14 +52,28 @@ def save(model: Saved, path: str | os.PathLike[str]) -> None:
         raise TypeError(
             "a model with a kernel function cannot be saved, since files hold no code; pickle it"
         )
+    if isinstance(model, Moments):
+        model = _in_float64(model)
     arrays: dict[str, np.ndarray] = {}
     fields = _describe(model, "", arrays)
     header = {"format": FORMAT, "model": fields, "checksum": _checksum(fields, arrays)}
     _write_atomically(Path(path).resolve(), writer.save(arrays, {"anypca": json.dumps(header)}))
 
 
-def load(path: str | os.PathLike[str], like: Any = None) -> Any:
-    """Read what `save` wrote: into NumPy, or as `model.to(like)` would give it."""
+def load(path: str | os.PathLike[str], like: Array | None = None) -> Any:
+    """Read what `save` wrote, in this release or an earlier one.
+
+    Args:
+        path: The file to read.
+        like: An array whose library, device and precision the result takes, as in `Model.to`.
+            By default the result is in NumPy.
+
+    Returns:
+        An object of the class that was saved.
+
+    Raises:
+        ValueError: If the file is damaged, or is in the format of a later release.
+    """
     safetensors = require("safetensors", "save")
     open(path, "rb").close()  # Python's errors for a missing file name it, and say why.
     try:
@@ -77,7 +82,7 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         if header["checksum"] != _checksum(header["model"], arrays):
             raise ValueError("it is inconsistent, as its contents do not match their checksum")
-        model = _rebuild(header["model"], arrays)
+        model = _rebuild(header["model"], arrays, header["format"])
     except safetensors.SafetensorError as error:
         cause = f"it is truncated, or is not a safetensors file ({error})"
         raise ValueError(f"cannot load {os.fspath(path)}: {cause}") from None
@@ -94,20 +99,29 @@ def _read_header(metadata: dict[str, str] | None) -> dict[str, Any]:
     if "anypca" not in (metadata or {}):
         raise ValueError("it is a safetensors file, but anypca.save did not write it")
     header = json.loads(metadata["anypca"])  # type: ignore[index]
-    if header["format"] > FORMAT:
-        raise ValueError(
-            f"its format, {header['format']}, is newer than this release's {FORMAT}; upgrade anypca"
-        )
+    check_format(header["format"])
     return header
 
 
+def _in_float64(moments: Moments) -> Moments:
+    """In NumPy, with one float for each number where their device needed two."""
+    summary = moments.summary
+    if summary is None or summary.low is None:
+        return moments
+    whole = summary.converted(NUMPY, summary.is_single).apply(lambda statistics: statistics)
+    return moments._replace(summary=summary._replace(high=whole, low=None))
+
+
 def _describe(value: Any, name: str, arrays: dict[str, np.ndarray]) -> Any:
-    if isinstance(value, Features):
-        return {"features": {key: _describe_label(item) for key, item in vars(value).items()}}
-    if isinstance(value, Tree):
-        names = [field.name for field in dataclasses.fields(value) if field.name != "ties"]  # type: ignore[arg-type]
-        fields = {n: _describe(getattr(value, n), f"{name}{n}.", arrays) for n in names}
-        return {"kind": type(value).__name__, "fields": fields}
+    """`value` in JSON. Its arrays go into `arrays`, under names that start with `name`."""
+    if type(value) in NAMES:
+        fields = {}
+        for key, item in fields_of(value).items():
+            if isinstance(value, Features):
+                fields[key] = _describe_label(item)
+            elif key not in ONLY_IN_PICKLES:
+                fields[key] = _describe(item, f"{name}{key}.", arrays)
+        return {"kind": NAMES[type(value)], "fields": fields}
     if isinstance(value, tuple):
         return [_describe(item, f"{name}{i}.", arrays) for i, item in enumerate(value)]
     if not is_array(value):
@@ -128,36 +142,17 @@ def _describe_label(label: Any) -> Any:
     return label if isinstance(label, int | float | None) else str(label)
 
 
-def _rebuild(description: Any, arrays: dict[str, np.ndarray]) -> Any:
+def _rebuild(description: Any, arrays: dict[str, np.ndarray], format: int) -> Any:
     if isinstance(description, list):
-        return tuple(_rebuild(item, arrays) for item in description)
+        return tuple(_rebuild(item, arrays, format) for item in description)
     if not isinstance(description, dict):
         return description
     if "time" in description:
         return datetime.datetime.fromisoformat(description["time"])
-    if "features" in description:
-        return Features(**{key: _rebuild(v, arrays) for key, v in description["features"].items()})
     if "array" in description:
         return arrays[description["array"]]
-    fields = {name: _rebuild(value, arrays) for name, value in description["fields"].items()}
-    return _KINDS[description["kind"]](**_upgraded(description["kind"], fields))
-
-
-def _upgraded(kind: str, fields: dict[str, Any]) -> dict[str, Any]:
-    """The fields of an object of release 0.1.0, as they are now."""
-    if "feature_axis" in fields:
-        fields["features"] = Features(
-            axis=fields.pop("feature_axis"),
-            labels=(fields.pop("feature_names"),),
-            library=fields.pop("frame_library", None),
-        )
-    if "solver" in fields:
-        fields["solver_code"] = solver_code(fields.pop("solver"))
-        fields["max_components"] = float(fields["max_components"])
-    if kind == "Model" and "column_sizes" not in fields:
-        fields["column_sizes"] = np.ones_like(fields["mean"])
-        fields["epsilon"] = FLOAT64_EPSILON  # With this, every direction has the highest floor.
-    return fields
+    fields = {name: _rebuild(item, arrays, format) for name, item in description["fields"].items()}
+    return restore(format, description["kind"], fields)
 
 
 def _checksum(fields: Any, arrays: dict[str, np.ndarray]) -> int:

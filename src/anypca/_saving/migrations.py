@@ -1,0 +1,247 @@
+"""Opening the files and pickles of release 0.1.0, which are in format 1.
+
+They hold the attributes of that release's classes, by name. Here those become the fields of the
+schema. The layers' buffers need torch, so their part is in `anypca.torch._migration`.
+"""
+
+import functools
+import math
+import operator
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from anypca._backend import backend_of, map_arrays
+from anypca._backend.numpy import NUMPY
+from anypca._fitting.moments import Moments
+from anypca._fitting.sketch import Sketch, sketch_of
+from anypca._linalg.basics import diagonal, nonzero, root, squared_norms
+from anypca._model.assemble import assemble
+from anypca._model.model import FLOAT64_EPSILON, Model
+from anypca._model.spectrum import solver_code
+from anypca._saving.schema import KINDS, Fields, build
+
+# Above this width an `IncrementalPCA` solved from its waiting rows, with no d×d moments.
+_MOST_EXACT_FEATURES = 4096
+
+
+def upgraded(kind: str, old: Fields) -> Any:
+    """The object that stands for one of format 1."""
+    return _UPGRADES[kind](dict(old))
+
+
+# Models
+
+
+def _with_features(old: Fields) -> Fields:
+    features = {
+        "axis": old.pop("feature_axis"),
+        "labels": (old.pop("feature_names"),),
+        "library": old.pop("frame_library", None),
+    }
+    return old | {"features": build("Features", features)}
+
+
+def _spectrum(old: Fields) -> Fields:
+    old["n_samples"] = old.pop("count")
+    old["solver_code"] = solver_code(old.pop("solver"))
+    old["max_components"] = float(old["max_components"])
+    return _with_features(old)
+
+
+def _model(old: Fields) -> Any:
+    # With these, every direction has the highest floor, which was the only one.
+    old["column_sizes"] = backend_of(old["mean"]).xp.ones_like(old["mean"])
+    old["epsilon"] = FLOAT64_EPSILON
+    return build("Model", _spectrum(old))._with_fixed_structure()
+
+
+def _whitening(old: Fields) -> Any:
+    return build("Whitening", _with_features(old))
+
+
+def _kernel(old: Fields) -> Any:
+    return build("Kernel", old)
+
+
+def _kernel_model(old: Fields) -> Any:
+    old["kernel"] = old.pop("similarity")
+    return build("KernelModel", _spectrum(old))
+
+
+def _kernel_ridge(old: Fields) -> Any:
+    return build("KernelRidge", _with_features(old))
+
+
+# Moments
+
+
+def _record(old: Fields) -> Any:
+    return types.SimpleNamespace(**old)
+
+
+def _moments(old: Fields) -> Any:
+    """They were a pile of digests, each of some of the rows. Those are added in float64."""
+    digests, is_single = old.pop("digests"), old.pop("is_single")
+    moments = build("Moments", _with_features(old))
+    if not digests:
+        return moments
+    like = digests[0].matrix
+    ops = backend_of(like)
+    is_single = is_single or ops.wide == ops.xp.float32
+    with NUMPY.session():
+        parts = [_of_digest(digest)._summary().converted(NUMPY, is_single) for digest in digests]
+        summary = functools.reduce(operator.add, parts).converted(ops, is_single)
+    return ops.beside(moments._replace(summary=summary), like)
+
+
+def _of_digest(digest: Any) -> Moments:
+    """A digest held the correlation matrix of its rows, or a factor of it."""
+    columns, source = digest.columns, backend_of(digest.matrix)
+    matrix, mean, remainder, spread = map_arrays(
+        lambda a: NUMPY.adopt(a, source, NUMPY.wide),
+        (digest.matrix, columns.mean, columns.remainder, columns.spread),
+    )
+    if digest.is_factor:
+        form, squares = "factor", squared_norms(matrix.mT)
+    else:
+        form, squares = "scatter", diagonal(matrix)
+    fields = {
+        "n_samples": np.full((1, 1), float(columns.count)),
+        "mean": mean,
+        "mean_remainder": remainder,
+        "spread": spread * root(squares),  # The matrix is more accurate than the spread was.
+        "unit": nonzero(spread),
+        form: matrix,
+    }
+    return build("Moments", fields)
+
+
+def _batch(old: Fields) -> Any:
+    rows = {name: old.pop(name) for name in ("x", "weights", "dtype")}
+    old["rows"] = build("Rows", rows | {"n_samples": old.pop("count")})
+    old["feature_names"] = old.pop("names")
+    return build("Batch", _with_features(old))
+
+
+def _gatherer(old: Fields) -> Any:
+    del old["count"]
+    old["waiting_rows"] = old.pop("_rows")
+    return build("RunningMoments", old)
+
+
+# Estimators
+
+
+def upgraded_estimator(state: Fields) -> Fields:
+    """The attributes of a pickled `PCA` or `IncrementalPCA`, from any release."""
+    state = dict(state)
+    if "_spectrum" in state:
+        with backend_of(state["mean_"]).session():
+            _upgrade_solved(state)
+    if _has_only_wide_rows(state):
+        rows = [batch.rows.x for batch in state["_seen"]._waiting]
+        state["_seen"] = sketch_of(backend_of(rows[0]).xp.concat(rows), state["n_components_"])
+    return state
+
+
+def _has_only_wide_rows(state: Fields) -> bool:
+    waiting = getattr(state.get("_seen"), "_waiting", None)
+    if not waiting or state["n_features_in_"] <= _MOST_EXACT_FEATURES:
+        return False
+    return not state["_seen"]._total.n_samples
+
+
+def _upgrade_solved(state: Fields) -> None:
+    ops, (k, d) = backend_of(state["mean_"]), state["components_"].shape
+    n = state.get("n_samples_") or state["n_samples_seen_"]
+    variances, noise = state["explained_variance_"], state["noise_variance_"]
+    remainder, floor = state.pop("_mean_remainder"), state.pop("_floor")
+    fitted_variances, deviations = state.pop("_spectrum")
+    if variances is not fitted_variances:  # A program has set them.
+        deviations = variances**0.5
+    # scikit-learn averages the noise over min(n, d) - k directions.
+    leftover_deviation = noise**0.5 * math.sqrt(max(min(n, d) - k, 0))
+
+    if k and deviations.shape == (k,):
+        model: Model = assemble(
+            state["mean_"],
+            state["components_"],
+            deviations,
+            noise_deviation=leftover_deviation / math.sqrt(max(d - k, 1)),
+            n_samples=n,
+            mean_remainder=remainder,
+        )
+        state["_fitted"] = model._replace(
+            mean=state["mean_"], components=state["components_"], floor=floor
+        )
+        state["_reported"] = map_arrays(ops.copy, (variances, noise))
+    if "_seen" not in state:
+        return
+    state["discarded_variance_ratio_"] = 0.0
+    if state["_seen"] is None:  # A wide fit kept no statistics, so its result stands for them.
+        state["_seen"] = _sketch_of_fit(state, remainder, float(leftover_deviation))
+
+
+def _sketch_of_fit(state: Fields, remainder: Any, leftover_deviation: float) -> Sketch:
+    ops, n, components = backend_of(state["mean_"]), state["n_samples_seen_"], state["components_"]
+    fields = {
+        "origin": state["mean_"],
+        "offset": remainder,
+        "squares": n * ops.cast(state["var_"], ops.wide),
+        "factors": (state["singular_values_"][: components.shape[0], None] * components,),
+        "n_samples": float(n),
+        "discarded_norm": leftover_deviation * math.sqrt(n - 1),
+        "n_components": state["n_components_"],
+    }
+    return build("Sketch", fields)
+
+
+_UPGRADES: dict[str, Callable[[Fields], Any]] = {
+    "Model": _model,
+    "Whitening": _whitening,
+    "Kernel": _kernel,
+    "KernelModel": _kernel_model,
+    "KernelRidge": _kernel_ridge,
+    "Moments": _moments,
+    "Digest": _record,
+    "Columns": _record,
+    "Batch": _batch,
+    "Gatherer": _gatherer,
+}
+
+# Pickles
+#
+# An old pickle imports a class, makes a blank instance, and hands it the old attributes. New ones
+# never do, so on these classes `__setstate__` always means format 1.
+
+# The names that it may import from modules that are gone.
+_RETIRED_MODULES: dict[str, dict[str, type]] = {
+    "anypca._view": {},
+    "anypca._view.base": {"Columns": types.SimpleNamespace},
+    "anypca._view.digest": {"Digest": types.SimpleNamespace},
+    "anypca._model.kernel": {"KernelModel": KINDS["KernelModel"].cls},
+    "anypca._model.ridge": {"KernelRidge": KINDS["KernelRidge"].cls},
+    "anypca._fitting.gatherer": {"Gatherer": KINDS["RunningMoments"].cls},
+}
+_RENAMED = {"Gatherer": "RunningMoments"}
+
+
+def _set_old_state(blank: Any, old: Fields, kind: str) -> None:
+    vars(blank).update(vars(upgraded(kind, old)))
+
+
+def _serve_old_pickles() -> None:
+    for name, classes in _RETIRED_MODULES.items():
+        sys.modules[name] = types.ModuleType(name)
+        vars(sys.modules[name]).update(classes)
+    for old_name in _UPGRADES:
+        if kind := KINDS.get(_RENAMED.get(old_name, old_name)):
+            hook = functools.partialmethod(_set_old_state, kind=old_name)
+            kind.cls.__setstate__ = hook  # type: ignore[attr-defined]
+
+
+_serve_old_pickles()
