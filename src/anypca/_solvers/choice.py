@@ -22,7 +22,7 @@ def first_method(source: Source, goal: Goal, can_loop: bool) -> str:
     if not can_loop or entries <= EXACT_ENTRIES:
         return _direct(source)
     usual = _tuning.USUAL_PASSES if goal.fraction is None else _tuning.USUAL_PASSES_FOR_FRACTION
-    if min(n, d) > MATRIX_LIMIT or cost.passes_worth_direct(source, goal.first_count) >= usual:
+    if not _has_direct(source) or cost.passes_worth_direct(source, goal.first_count) >= usual:
         return "randomized"
     return _direct(source)
 
@@ -36,7 +36,7 @@ def solve(operator: Centred, goal: Goal, method: str) -> tuple[Solution, str]:
         return gram.solve(operator, goal), method
     if method == "svd":
         return svd.solve(operator, goal), method
-    if not goal.may_change_method or min(source.shape[-2:]) > MATRIX_LIMIT:
+    if not goal.may_change_method or not _has_direct(source):
         return randomized.solve(operator, goal._replace(may_change_method=False)), method
 
     # Iterate only for as long as that looks quicker than the direct method.
@@ -60,6 +60,11 @@ def check_size(solver: str, n: int, d: int, count: int) -> None:
         advice = f"solver='auto' or solver={direct!r} needs only {short:,} × {short:,}"
     sizes = {"covariance": d, "gram": n, "svd": short}
     check_matrix_size(sizes.get(solver, min(short, _BASIS_PER_COMPONENT * count)), advice)
+
+
+def _has_direct(source: Source) -> bool:
+    n, d = source.shape[-2:]
+    return min(n, d) <= MATRIX_LIMIT and (d <= n or source.has_columns)
 
 
 def _direct(source: Source) -> str:
