@@ -103,7 +103,9 @@ def main():
                 flush=True,
             )
     for card, rows in gains.items():
-        print(f"{card}: estimated mean {statistics.geometric_mean(rows):.2f}×, least {min(rows):.2f}×")
+        print(
+            f"{card}: estimated mean {statistics.geometric_mean(rows):.2f}×, least {min(rows):.2f}×"
+        )
 
 
 if __name__ == "__main__":

@@ -1,19 +1,27 @@
-"""Streams, memory maps, Dask and large kernels."""
+"""Streams, memory maps, files, Dask and large kernels."""
 
+import shutil
 import subprocess
 import sys
 
 import dask.array as da
+import h5py
 import numpy as np
 import pytest
+import zarr
 from sklearn.decomposition import IncrementalPCA
 
 import anypca
+from anypca import _tuning
 from anypca.bench import Workload
 
 STREAMS = {
     "stream": Workload("stream", (200_000, 512), 32),
     "ill-conditioned stream": Workload("stream", (200_000, 512), 32, decay=3),
+}
+ON_DISK = {
+    "tall": Workload("tall", (250_000, 512), 32),
+    "wide": Workload("wide", (1000, 125_000), 16),
 }
 
 
@@ -74,6 +82,33 @@ anypca.fit(numpy.load({str(tmp_path / "x.npy")!r}, mmap_mode="r"), 32)
     name = f"{x.nbytes / 1e6:,.0f} MB, cap {cap / 1e6:.0f} MB"
     timed("memory map", name, lambda: subprocess.run([sys.executable, "-c", code], check=True))
     (tmp_path / "x.npy").unlink()
+
+
+@pytest.fixture(params=["HDF5", "Zarr"])
+def store(request, tmp_path):
+    """The format's name, and a function that writes an array with the library's defaults."""
+    if request.param == "Zarr":
+        yield request.param, lambda x: zarr.create_array(tmp_path / "x.zarr", data=x)
+    else:
+        with h5py.File(tmp_path / "x.h5", "w") as file:
+            yield request.param, lambda x: file.create_dataset("x", data=x)
+    shutil.rmtree(tmp_path)
+
+
+@pytest.mark.parametrize("layout", ON_DISK)
+@pytest.mark.parametrize("way", ["in blocks", "read, then fit"])
+def test_an_array_on_disk(timed, prepare, small, monkeypatch, store, layout, way):
+    workload, x, exact = prepare(ON_DISK[layout])
+    if small:  # It would otherwise be read whole.
+        monkeypatch.setattr(_tuning, "PART_BYTES", x.nbytes // 4)
+    name, write = store
+    stored = write(x)
+
+    def variances():
+        rows = stored if way == "in blocks" else stored[:]
+        return anypca.fit(rows, workload.k).explained_variance
+
+    timed(f"{name}, {layout}", way, variances, exact())
 
 
 @pytest.mark.parametrize(("rows", "landmarks"), [(50_000, None), (1_000_000, 500)])

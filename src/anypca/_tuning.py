@@ -102,5 +102,11 @@ WORTHWHILE_FILTER_STEPS = 24
 SPARSE_ENTRY_COST = 25
 # Fetching or computing again an entry that is not in memory.
 READ_COST = 1000.0
+# An array on disk is read in parts of this size, beside which pooling their results is cheap.
+PART_BYTES = 64 * MEGABYTE
+# If a pass over its columns costs more than this many over its rows, iterating is the quicker.
+MOST_REREADS = 8
+# A sparse file is read whole for each part that lies across its grain, so those are this few.
+MOST_SPARSE_REREADS = 16
 # Blocks of columns take this much longer to read than blocks of rows.
 COLUMN_BLOCK_COST = 1.25

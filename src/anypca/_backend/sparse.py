@@ -32,6 +32,17 @@ def as_csr(x: Any) -> "Csr":
         return Csr.of(x)
 
 
+def readable(x: Any) -> Any:
+    """A dense array as it is, and a sparse one in canonical form."""
+    return as_csr(x) if is_sparse(x) else x
+
+
+def concat_sparse(pieces: list[Any], axis: int) -> Any:
+    """SciPy's or CuPy's matrices, joined along an axis."""
+    library = _module_of(pieces[0])
+    return library.vstack(pieces) if axis == 0 else library.hstack(pieces)
+
+
 def arithmetic_of(matrix: Any) -> Any:
     """What has `matmul`, `inner`, `gram`, `column_sums` and `column_dots` for this matrix."""
     return type(matrix) if isinstance(matrix, Csr) else backend_of(matrix)

@@ -11,7 +11,8 @@ import numpy as np
 
 from anypca import _tuning
 from anypca._backend import Array, Backend, DType, backend_of
-from anypca._data.rows import ROWS, Rows
+from anypca._backend.sparse import is_sparse, readable
+from anypca._data.rows import ROWS, Rows, share_of
 
 T = TypeVar("T")
 
@@ -24,13 +25,21 @@ class DaskSource:
     weights: Array | None
     dtype: DType
 
-    filled = None
     has_columns = True
     read_cost = _tuning.READ_COST
 
     @property
     def ops(self) -> Backend:
-        return backend_of(self.x._meta)
+        return backend_of(readable(self.x._meta))
+
+    @functools.cached_property
+    def filled(self) -> float | None:
+        """That of the largest chunk, which is computed to find out."""
+        if not is_sparse(self.x._meta):
+            return None
+        largest = tuple(sizes.index(max(sizes)) for sizes in self.x.chunks)
+        chunk = self.x.to_delayed()[largest]
+        return dask.delayed(readable)(chunk).filled.compute()
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -47,30 +56,18 @@ class DaskSource:
         edges = itertools.pairwise([0, *itertools.accumulate(x.chunks[cut])])
         tasks = [
             dask.delayed(_of_chunk)(
-                shared, chunk, self.dtype, *self._share(slice(start, stop), cut)
+                shared, chunk, self.dtype, *share_of(self.weights, slice(start, stop), cut)
             )
             for chunk, (start, stop) in zip(x.to_delayed().flat, edges, strict=True)
             if stop > start
         ]
         return _as_tree(tasks, combine).compute()
 
-    def first_bad_row(self) -> int:
-        """The first row of nonzero weight that holds NaN or infinity."""
-        is_bad = ~np.isfinite(self.x).all(axis=1)
-        if self.weights is not None:
-            is_bad &= self.weights[:, 0] > 0
-        return int(is_bad.argmax().compute())
-
-    def _share(self, span: slice, cut: int) -> tuple[Array | None, slice]:
-        """A chunk's weights and columns."""
-        if cut != ROWS:
-            return self.weights, span
-        return None if self.weights is None else self.weights[span, :], slice(None)
-
 
 def _of_chunk(
     function: Callable[[Rows, slice], T], x: Array, dtype: DType, weights: Array, columns: slice
 ) -> T:
+    x = readable(x)
     with backend_of(x).session():
         return function(Rows.of(x, weights, dtype), columns)
 

@@ -90,6 +90,13 @@ def fold_in_pairs(items: Iterable[T], combine: Callable[[T, T], T]) -> T:
     return total
 
 
+def share_of(weights: Array | None, span: slice, cut: int) -> tuple[Array | None, slice]:
+    """The weights and the columns of the part that has this span of rows, or of columns."""
+    if cut == COLUMNS:
+        return weights, span
+    return None if weights is None else weights[span, :], slice(None)
+
+
 def relative_cost(source: Source) -> float:
     """The cost of a thin product, as a share of its cost for dense data."""
     return 1.0 if source.filled is None else _tuning.SPARSE_ENTRY_COST * source.filled

@@ -3,10 +3,11 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 from anypca._backend import Array, Backend, backend_of, is_array, map_arrays, step
 from anypca._backend.sparse import Csr
+from anypca._data.progress import with_progress
 from anypca._data.rows import Rows, row_bytes
 from anypca._input.data import Data
 from anypca._input.features import FeatureAxis, Features, list_names
@@ -14,10 +15,7 @@ from anypca._input.finite import refuse_non_finite
 from anypca._input.frames import is_frame
 from anypca._input.weights import check_same_index, read_weights
 
-T = TypeVar("T")
-
 _MOST_ALIKE = 3  # A loader's item may hold this many arrays of one shape: views, or a target.
-_PROGRESS_DELAY = 2  # Seconds.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,15 +133,6 @@ def check_same_layout(shape: tuple[int, ...], earlier: tuple[int, ...]) -> None:
         raise ValueError(
             f"it is a stack of shape {shape[:-2]}, but those before it are {earlier[:-2]}"
         )
-
-
-def with_progress(items: Iterable[T], progress: bool | None, unit: str) -> Iterator[T]:
-    """By default a bar appears on a terminal, once the work has taken a while."""
-    from tqdm import tqdm
-
-    disable, delay = (None, _PROGRESS_DELAY) if progress is None else (not progress, 0)
-    with tqdm(items, "anypca", unit=unit, disable=disable, delay=delay, leave=False) as bar:
-        yield from bar
 
 
 def _data_of(item: Any, stacked: bool) -> Any:

@@ -5,12 +5,11 @@ import functools
 import math
 from typing import Any
 
-from anypca._backend import Array
 from anypca._data.pooled import as_rows
 from anypca._data.rows import Rows
 from anypca._fitting.in_memory import fit_rows
-from anypca._fitting.pipeline import fit_source
-from anypca._fitting.plan import Plan, make_plan
+from anypca._fitting.lazy import fit_lazy
+from anypca._fitting.plan import make_plan
 from anypca._input.data import Data, check_row_count
 from anypca._input.features import FeatureAxis
 from anypca._input.finite import refuse_non_finite
@@ -37,7 +36,8 @@ def fit(
     """Find the principal components of `x`, in its own library and on its own device.
 
     Args:
-        x: Samples by features, (n, d): a dense, sparse or Dask array, a frame, or nested lists.
+        x: Samples by features, (n, d): a dense, sparse or Dask array, a frame, nested lists, or
+            an array on disk, such as h5py's or Zarr's, which is read a block at a time.
         n_components: A count; a fraction in (0, 1) for the fewest components that explain it;
             "mle" for Minka's rule; or None for min(n, d).
         solver: "auto" takes the quickest route that meets `tol`. "covariance", "svd", "gram"
@@ -54,7 +54,7 @@ def fit(
             in float64.
         seed: For the random start. Global random state is neither read nor changed.
     """
-    data = Data(x)
+    data = Data(x, stays_on_disk=not stacked)
     x, ops, dtype = data.samples(feature_axis, stacked), data.ops, data.precision
     features = data.features(feature_axis, stacked)
     request = Request(n_components, solver, ddof, tol, seed, features, center, standardize)
@@ -72,7 +72,7 @@ def fit(
         plan = make_plan(request, read, n, d, ops, dtype)
         check_size(solver, n, d, 1 if request.fraction else plan.n_components)
         if data.is_lazy:
-            return _fit_lazy(x, read.values, dtype, plan)
+            return fit_lazy(x, read.values, dtype, plan)
         if x.ndim > 2 and not stack:
             x = as_rows(x)
         rows = Rows(x=x, weights=read.values, count=read.count, dtype=dtype)
@@ -81,19 +81,6 @@ def fit(
         return fit_rows(
             rows, plan, functools.partial(refuse_non_finite, x, rows.weights, data.names)
         )
-
-
-def _fit_lazy(x: Any, weights: Array | None, dtype: Any, plan: Plan) -> Model:
-    from anypca._data.dask import DaskSource
-
-    source = DaskSource(x if x.ndim == 2 else x.reshape(-1, x.shape[-1]), weights, dtype)
-
-    def refuse() -> None:
-        row = source.first_bad_row()
-        its_weight = None if weights is None else weights[row : row + 1]
-        refuse_non_finite(source.x[row : row + 1].compute(), its_weight, None, first_row=row)
-
-    return fit_source(source, plan, refuse)
 
 
 def fit_transform(

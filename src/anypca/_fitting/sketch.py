@@ -5,15 +5,20 @@ for robust visual tracking" (2008). It departs from that in two ways, which both
 it keeps spare directions beyond those that are wanted, and it truncates only when it is full.
 """
 
+import functools
 import math
+import operator
 from typing import Any, Self
 
-from anypca._backend import Array, Backend, Tree, backend_of, map_arrays, static
+from anypca._backend import Array, Backend, DType, Tree, map_arrays, static
+from anypca._data.rows import Rows, Source, subtract
+from anypca._data.statistics import Statistics, pooled
 from anypca._fitting.fit import fit
+from anypca._fitting.lazy import lazy_source, refuse_non_finite_in
+from anypca._fitting.pipeline import checked_statistics
 from anypca._input.data import Data, check_row_count
-from anypca._input.finite import refuse_non_finite
 from anypca._input.request import Request
-from anypca._linalg.basics import length, nonzero, two_floats
+from anypca._linalg.basics import length, nonzero
 from anypca._model.assemble import assemble
 from anypca._model.model import Model
 
@@ -34,9 +39,7 @@ class Sketch(Tree):
     is too small by more than that of `discarded_norm`.
     """
 
-    origin: Array  # (d,), near the mean.
-    offset: Array  # (d,), the mean less `origin`.
-    squares: Array  # (d,), of each column's deviations from its mean, in the widest dtype.
+    statistics: Statistics  # In the widest dtype.
     factors: tuple[Array, ...]  # The rows of F, in pieces.
     count: float
     discarded_norm: float
@@ -44,11 +47,15 @@ class Sketch(Tree):
 
     @property
     def ops(self) -> Backend:
-        return backend_of(self.origin)
+        return self.statistics.ops
+
+    @property
+    def dtype(self) -> DType:
+        return self.factors[0].dtype
 
     def plus(self, x: Any) -> Self:
         """The sketch with a batch added, still in the library and precision of the first."""
-        n, d = Data(x).array.shape
+        n, d = _shape_of(x)
         if not n:
             return self
         capacity = _capacity(self.n_components, d)
@@ -64,13 +71,14 @@ class Sketch(Tree):
 
     def fit(self) -> Model:
         """The model of the leading `n_components` directions."""
-        ops, n, d, k = self.ops, self.count, self.origin.shape[0], self.n_components
+        ops, n, d, k = self.ops, self.count, self.factors[0].shape[1], self.n_components
         check_row_count(int(n), (int(n), d))
         Request(k).count(min(int(n), d))
         with ops.session():
             model = self._fit_factor(k)
-            mean, remainder = two_floats(self.origin, self.offset)
-            norms = ops.xp.sqrt(self.squares + n * ops.cast(mean, ops.wide) ** 2)
+            mean, remainder = _mean_in(self.statistics, self.dtype)
+            spread = self.statistics.spread[0, :]
+            norms = math.sqrt(n) * ops.xp.hypot(spread, self.statistics.mean[0, :])
             sizes = norms / ops.cast(nonzero(model.singular_values[:1]), ops.wide)
             return assemble(
                 mean,
@@ -79,38 +87,38 @@ class Sketch(Tree):
                 noise_deviation=self._left_out_by(model) / math.sqrt((n - 1) * max(d - k, 1)),
                 n_samples=n,
                 mean_remainder=remainder,
-                column_sizes=ops.xp.where(self.squares == 0, 1.0, sizes),
+                column_sizes=ops.xp.where(spread == 0, 1.0, sizes),
                 solver=model.solver,
             )
 
     def variance(self, ddof: float = 1) -> Array:
         """The variance of each feature, of shape (d,), which divides by n - ddof."""
         with self.ops.session():
-            return self.ops.cast(self.squares / (self.count - ddof), self.origin.dtype)
+            squares = self.count * self.statistics.spread[0, :] ** 2
+            return self.ops.cast(squares / (self.count - ddof), self.dtype)
 
     def discarded_ratio(self) -> float:
         """The share of the whole variance that truncations have left out."""
         if not self.discarded_norm:
             return 0.0
         with self.ops.session():
-            total_norm = float(length(self.ops.xp.sqrt(self.squares))[0])
+            total_norm = math.sqrt(self.count) * float(length(self.statistics.spread)[0, 0])
         return (self.discarded_norm / total_norm) ** 2
 
     def _merged(self, other: "Sketch") -> Self:
         """The scatter within each group, and one row for that between their means."""
-        ops, dtype = self.ops, self.origin.dtype
+        ops, mine = self.ops, self.statistics
 
-        def adopted(a: Array, dtype: Any = dtype) -> Array:
-            return ops.beside(ops.adopt(a, other.ops, dtype), self.origin)
+        def adopted(a: Array, dtype: DType = self.dtype) -> Array:
+            return ops.beside(ops.adopt(a, other.ops, dtype), mine.mean)
 
+        theirs = map_arrays(functools.partial(adopted, dtype=ops.wide), other.statistics)
         count = self.count + other.count
-        gap = (adopted(other.origin) - self.origin) + (adopted(other.offset) - self.offset)
-        between = math.sqrt(self.count * other.count / count) * gap
-        squares = self.squares + adopted(other.squares, ops.wide)
+        gap = theirs.offset_from(mine.mean, mine.remainder)
+        between = ops.cast(math.sqrt(self.count * other.count / count) * gap, self.dtype)
         return self._replace(
-            offset=self.offset + other.count / count * gap,
-            squares=squares + ops.cast(between, ops.wide) ** 2,
-            factors=(*self.factors, *map(adopted, other.factors), between[None, :]),
+            statistics=pooled(mine, theirs),
+            factors=(*self.factors, *map(adopted, other.factors), between),
             count=count,
             discarded_norm=math.hypot(self.discarded_norm, other.discarded_norm),
         )
@@ -126,9 +134,13 @@ class Sketch(Tree):
 
 
 def sketch_of(x: Any, n_components: int) -> Sketch:
-    """The sketch of a dense, sparse or Dask matrix. Its leading directions are exact."""
-    d = Data(x).array.shape[1]
+    """The sketch of any matrix that `fit` takes. Its leading directions are exact."""
+    _, d = _shape_of(x)
     return _summarise(x, n_components, _capacity(n_components, d))
+
+
+def _shape_of(x: Any) -> tuple[int, int]:
+    return Data(x, stays_on_disk=True).array.shape
 
 
 def _rank(n_components: int, d: int) -> int:
@@ -147,65 +159,36 @@ def _factor_of(model: Model) -> Array:
 
 def _summarise(x: Any, n_components: int, most_rows: int) -> Sketch:
     """The sketch of one batch, whose factor is its centred rows if there are few enough."""
-    data = Data(x)
-    ops, (n, d) = data.ops, data.array.shape
+    data = Data(x, stays_on_disk=True)
+    ops, dtype, (n, d) = data.ops, data.precision, data.array.shape
     with ops.session():
+        source: Source = Rows.of(ops.stop_gradient(data.array), None, dtype)
+        if data.is_lazy:
+            source = lazy_source(data.array, None, dtype)
+        refuse = functools.partial(refuse_non_finite_in, source)
+        statistics = checked_statistics(source, None, True, refuse).widened()
         if n <= most_rows:
-            origin, offset, factor = _centred(data)
-            squares, discarded_norm = _squares_of(factor), 0.0
+            centre = functools.partial(_centred, *_mean_in(statistics, dtype))
+            factors, discarded_norm = source.reduce(centre, operator.add), 0.0
         else:
-            model = map_arrays(ops.stop_gradient, fit(x, _rank(n_components, d)))
-            origin, offset, factor = model.mean, model.mean_remainder, _factor_of(model)
-            squares = _squares_about(data, origin, offset)
-            discarded_norm = float(model.leftover_norm)
-        sketch = Sketch(
-            origin=origin,
-            offset=offset,
-            squares=squares,
-            factors=(factor,),
-            count=float(n),
-            discarded_norm=discarded_norm,
-            n_components=n_components,
-        )
-        return map_arrays(ops.stop_gradient, sketch)
+            model = fit(x, _rank(n_components, d)).detach()
+            factors, discarded_norm = (_factor_of(model),), float(model.leftover_norm)
+    return Sketch(
+        statistics=statistics,
+        factors=factors,
+        count=float(n),
+        discarded_norm=discarded_norm,
+        n_components=n_components,
+    )
 
 
-def _centred(data: Data) -> tuple[Array, Array, Array]:
-    """The mean in two parts, and the rows less it."""
-    ops, x = data.ops, data.array
-    if data.is_lazy:
-        x = x.compute()
-    elif data.is_sparse:
-        x = x.dense()
-    refuse_non_finite(x, None, None)
-    rows = ops.cast(ops.stop_gradient(x), data.precision)
-    origin = ops.column_sums(rows)[0, :] / x.shape[0]
-    rows = rows - origin
-    offset = ops.column_sums(rows)[0, :] / x.shape[0]
-    rows -= offset
-    return origin, offset, rows
+def _mean_in(statistics: Statistics, dtype: DType) -> tuple[Array, Array]:
+    """The mean as a vector of this dtype, and what rounding took from it."""
+    mean, remainder = (statistics.ops.cast(a[0, :], dtype) for a in statistics.rounded_mean(dtype))
+    return mean, remainder
 
 
-def _squares_of(rows: Array) -> Array:
-    ops = backend_of(rows)
-    rows = ops.cast(rows, ops.wide)
-    return ops.column_dots(rows, rows)[0, :]
-
-
-def _squares_about(data: Data, origin: Array, offset: Array) -> Array:
-    """Each column's sum of squared deviations from the mean, with no copy of the data."""
-    ops, x, (n, d) = data.ops, data.array, data.array.shape
-    xp, origin, offset = ops.xp, ops.cast(origin, ops.wide), ops.cast(offset, ops.wide)
-    if data.is_lazy:
-        return ((x - origin - offset) ** 2).sum(axis=0).compute()
-    if data.is_sparse:
-        mean = origin + offset
-        deviations = ops.cast(x.data, ops.wide) - xp.take(mean, x.columns)
-        stored = x.with_data(deviations**2).column_sums()[0, :]
-        zeros = n - x.with_data(xp.ones_like(deviations)).column_sums()[0, :]
-        return stored + zeros * mean**2
-
-    def squares(block: Array) -> Array:
-        return _squares_of(ops.cast(block, ops.wide) - origin - offset)
-
-    return ops.reduce_blocks(squares, [ops.stop_gradient(x)], ops.block_rows(8 * d))
+def _centred(mean: Array, remainder: Array, part: Rows, _: slice) -> tuple[Array]:
+    rows = subtract(part.x if part.filled is None else part.x.dense(), mean)
+    rows -= remainder
+    return (rows,)

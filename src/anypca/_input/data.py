@@ -8,7 +8,8 @@ import array_api_compat as compat
 import numpy as np
 
 from anypca._backend import Array, Backend, DType, backend_of, is_array, is_plain_array
-from anypca._backend.sparse import as_csr, is_sparse
+from anypca._backend.sparse import as_csr, is_sparse, readable
+from anypca._data.stored import Stored, is_stored
 from anypca._input import xarrays
 from anypca._input.axes import as_tuple, fitted_axis, gather_features, is_several, read_axis
 from anypca._input.axes import is_integer as is_integer
@@ -19,7 +20,7 @@ from anypca._input.plain import as_array
 
 @dataclasses.dataclass(frozen=True)
 class Widened:
-    """An array in memory, to be treated as if it were float64 but converted a block at a time."""
+    """An array, to be treated as if it were float64 but converted a block at a time."""
 
     array: Any
 
@@ -32,9 +33,11 @@ class Data:
         wanted: The features of a fit. Labelled data is put in their order.
         name: The argument's name, for errors.
         feature_axis: Where the wanted features lie in `x`, if not where the fit had them.
+        stays_on_disk: Whether a large array on disk is left there. Otherwise it is loaded.
 
     Attributes:
-        array: Dense, a `Csr` or a Dask array, of a real dtype.
+        array: Dense, a `Csr`, a Dask array or a `Stored`, of a real dtype.
+        is_lazy: Whether it is one of the last two.
         axis: Where the wanted features lie in `array`.
         frame, xarray: The labelled object that `array` came from, if any.
     """
@@ -45,6 +48,7 @@ class Data:
         wanted: Features | None = None,
         name: str = "x",
         feature_axis: FeatureAxis = None,
+        stays_on_disk: bool = False,
     ) -> None:
         self.name = name
         self.frame: Frame | None = None
@@ -55,7 +59,7 @@ class Data:
             x = x.array
         self._is_list = isinstance(x, list | tuple)
         self.array: Array = self._read(x, wanted)
-        self.ops: Backend = backend_of(self.array._meta if self.is_lazy else self.array)
+        self.ops: Backend = backend_of(readable(self.array._meta) if self.is_lazy else self.array)
         _check_dtype(self.ops, self.array.dtype, name)
         self.precision: DType = self.ops.precision(self.array.dtype)
         if self.is_widened:
@@ -63,6 +67,10 @@ class Data:
         self.axis: Axis = None
         if wanted is not None and self.frame is None and self.array.ndim:
             self._find(wanted, feature_axis)
+        if isinstance(self.array, Stored):
+            self.is_lazy = stays_on_disk and not self.array.is_small
+            if not self.is_lazy:
+                self.array = self._read(self.array.load(), None)
 
     @property
     def names(self) -> Names | None:
@@ -89,6 +97,8 @@ class Data:
             return self.array
         if self.frame is not None:
             raise ValueError("a frame's features are its columns; transpose it instead")
+        if isinstance(self.array, Stored):
+            return self.array.with_features(as_tuple(axis))
         if not self.is_sparse:
             return gather_features(self.array, axis)
         if len(as_tuple(axis)) > 1:
@@ -124,7 +134,7 @@ class Data:
         if is_plain_array(x):
             return x
         if xarrays.is_xarray(x):
-            self.xarray, x = x, x.data
+            self.xarray, x = x, xarrays.values_of(x)
         elif is_frame(x):
             self.frame = Frame(x, wanted.names if wanted else None)
             x = self.frame.values()
@@ -144,6 +154,10 @@ class Data:
         if compat.is_dask_array(x):
             self.is_lazy = True
             return x.compute_chunk_sizes() if math.isnan(sum(x.shape)) else x
+        if isinstance(x, Stored):
+            return x
+        if is_stored(x):
+            return Stored.of(x)
         if is_array(x) and not compat.is_numpy_array(x):
             return x
         return as_array(x, self.name)
@@ -177,13 +191,13 @@ class Data:
 
 def read_like(like: Any) -> Data:
     """The argument of `to`, which PyTorch's users will take for a device or a dtype."""
-    is_data = hasattr(type(like), "__len__") or is_array(like)
+    is_data = hasattr(type(like), "__len__") or is_array(like) or is_stored(like)
     if not is_data or isinstance(like, str | np.dtype):
         raise TypeError(
             f"to() follows the library, device and precision of an array, but got {like!r:.60}. "
             "Pass the data, or an empty array such as torch.empty(0, device='cpu') or np.empty(0)"
         )
-    return Data(like, name="like")
+    return Data(like, name="like", stays_on_disk=True)
 
 
 def check_row_count(n: int, shape: tuple[int, ...]) -> None:

@@ -1,6 +1,6 @@
 """Finding the first NaN or infinity, once a small result has shown that there may be one."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -8,16 +8,33 @@ from anypca._backend import Array, backend_of
 from anypca._backend.sparse import Csr
 from anypca._input.features import Names, list_names
 
+Found: TypeAlias = tuple[float, list[int]]  # A value, and its indices.
+
 
 def refuse_non_finite(
     x: Any, weights: Array | None, names: Names | None, name: str = "x", first_row: int = 0
 ) -> None:
     """Raise if a row of nonzero weight holds NaN or infinity."""
-    if not backend_of(x).is_float(x.dtype):
-        return
-    found = _first_stored(x, weights) if isinstance(x, Csr) else _first_dense(x, weights)
+    found = first_non_finite(x, weights)
     if found is None:
         return
+    error = non_finite_error(found, names, name, first_row)
+    if names is not None:
+        columns = [names[i] for i in _bad_columns(x, weights)]
+        if len(columns) > 1:
+            raise ValueError(f"{error}. They are in columns {list_names(columns)}")
+    raise error
+
+
+def first_non_finite(x: Any, weights: Array | None) -> Found | None:
+    if not backend_of(x).is_float(x.dtype):
+        return None
+    return _first_stored(x, weights) if isinstance(x, Csr) else _first_dense(x, weights)
+
+
+def non_finite_error(
+    found: Found, names: Names | None = None, name: str = "x", first_row: int = 0
+) -> ValueError:
     value, (*problem, row, column) = found
     what = "NaN (a missing value)" if np.isnan(value) else f"infinity ({value})"
     where = f"row {row + first_row}, column {column}"
@@ -25,12 +42,7 @@ def refuse_non_finite(
         where += f" ({names[column]!r})"
     if problem:
         where += f" of problem {', '.join(map(str, problem))}"
-    message = f"{name} contains {what}, first at {where}; drop or fill in such values"
-    if names is not None:
-        columns = [names[i] for i in _bad_columns(x, weights)]
-        if len(columns) > 1:
-            message += f". They are in columns {list_names(columns)}"
-    raise ValueError(message)
+    return ValueError(f"{name} contains {what}, first at {where}; drop or fill in such values")
 
 
 def _bad_columns(x: Any, weights: Array | None) -> np.ndarray:
@@ -44,7 +56,7 @@ def _bad_columns(x: Any, weights: Array | None) -> np.ndarray:
     return np.flatnonzero(~np.isfinite(ops.to_numpy(x)).all(axis=0, where=is_used[:, None]))
 
 
-def _first_dense(x: Array, weights: Array | None) -> tuple[float, list[int]] | None:
+def _first_dense(x: Array, weights: Array | None) -> Found | None:
     ops = backend_of(x)
     rows = ops.block_rows(8 * x.shape[-1])
     for i, cut in enumerate(ops.blocks([x, weights], rows)):
@@ -61,7 +73,7 @@ def _first_dense(x: Array, weights: Array | None) -> tuple[float, list[int]] | N
     return None
 
 
-def _first_stored(x: Csr, weights: Array | None) -> tuple[float, list[int]] | None:
+def _first_stored(x: Csr, weights: Array | None) -> Found | None:
     xp, rows = x.ops.xp, x.entry_rows()
     is_bad = ~xp.isfinite(x.data)
     if weights is not None:

@@ -10,7 +10,7 @@ import numpy as np
 from anypca._backend import Array, backend_of, is_array
 
 _USE_FIT_STREAM = "To fit batches, use fit_stream"
-# What NumPy converts whole, and what has the rows of an array on disk.
+# What NumPy converts whole, and what has the entries of a vector on disk.
 _ARRAY_MARKS = ("__array__", "__array_interface__", "__array_struct__", "dtype")
 
 

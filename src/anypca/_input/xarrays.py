@@ -3,13 +3,23 @@
 import sys
 from typing import Any
 
-from anypca._backend import Array
+from anypca._backend import Array, is_array
+from anypca._data.stored import Stored
 from anypca._input.axes import as_tuple
 from anypca._input.features import Axis, Features, Labels, as_text, find_names
 
 
 def is_xarray(x: object) -> bool:
     return "xarray" in sys.modules and isinstance(x, sys.modules["xarray"].DataArray)
+
+
+def values_of(x: Any) -> Any:
+    """The array inside. One that is still in its file is left there."""
+    variable = x.variable
+    if variable._in_memory or is_array(variable._data) or x.ndim < 2:
+        return x.data
+    chunks = x.encoding.get("preferred_chunks", {})
+    return Stored.of(variable, [chunks.get(dimension, 1) for dimension in x.dims])
 
 
 def dimensions_at(x: Any, axis: Axis) -> Labels:

@@ -1,6 +1,7 @@
 """Running a function of rows on the user's data, in its library, layout and labels."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +16,7 @@ from anypca._input.data import Data
 from anypca._input.features import Axis, FeatureAxis, Features, Names
 from anypca._input.finite import refuse_non_finite
 from anypca._input.frames import column_labels, is_frame, labelled_frame
+from anypca._model.lazy import map_lazy
 from anypca._model.mapping import Mapping
 
 RowFunction = Callable[[Any, Array], Array]
@@ -67,7 +69,7 @@ def apply(
     if source.kind == "components":
         data = _read_scores(x, source, model.feature_axis, feature_axis)
     else:
-        data = Data(x, source.given, feature_axis=feature_axis)
+        data = Data(x, source.given, feature_axis=feature_axis, stays_on_disk=not model._stack)
     rows = data.features_last(data.axis)
     _check_shape(model, data, rows, source)
 
@@ -77,7 +79,8 @@ def apply(
     if target.is_figure:
         returned = working
     if data.is_lazy:
-        result = _apply_lazily(local, function, rows, target.width, returned, check)
+        of_part = functools.partial(_apply_to_part, function, returned, check)
+        result = map_lazy(local, of_part, rows, target.width, returned)
     else:
         with ops.session():
             result = _apply_eagerly(
@@ -178,7 +181,13 @@ def _dtypes(model: Mapping, data: Data) -> tuple[DType, DType]:
 
 
 def _apply_eagerly(
-    model: Mapping, function: RowFunction, x: Array, dtype: DType, check: bool, names: Names | None
+    model: Mapping,
+    function: RowFunction,
+    x: Array,
+    dtype: DType,
+    check: bool,
+    names: Names | None,
+    first_row: int = 0,
 ) -> Array:
     ops, stack = model.ops, model._stack
     if stack:
@@ -187,7 +196,7 @@ def _apply_eagerly(
         rows = x if x.ndim == 2 else as_rows(x)
     result, is_finite = _evaluate(model, function, rows, tuple(x.shape[:-1]), dtype)
     if check and not ops.is_capturing() and ops.holds(is_finite) is False:
-        refuse_non_finite(rows, None, names)
+        refuse_non_finite(rows, None, names, first_row=first_row)
     return result
 
 
@@ -202,27 +211,7 @@ def _evaluate(
     return ops.xp.reshape(ops.cast(result, dtype), (*shape, result.shape[-1])), is_finite
 
 
-def _apply_lazily(
-    model: Mapping, function: RowFunction, x: Array, width: int, dtype: DType, check: bool
+def _apply_to_part(
+    function: RowFunction, dtype: DType, check: bool, model: Mapping, x: Array, first_row: int
 ) -> Array:
-    import dask
-
-    if x.numblocks[-1] > 1:
-        x = x.rechunk({0: "auto", -1: -1})
-    # As one task, the model is sent to each worker once, and not with every chunk.
-    shared = dask.delayed(model, traverse=False)
-    return x.map_blocks(
-        _apply_to_chunk,
-        shared,
-        function,
-        dtype,
-        check,
-        chunks=(*x.chunks[:-1], (width,)),
-        meta=x._meta.astype(dtype),
-    )
-
-
-def _apply_to_chunk(
-    chunk: Array, model: Mapping, function: RowFunction, dtype: DType, check: bool
-) -> Array:
-    return _apply_eagerly(model, function, chunk, dtype, check, None)
+    return _apply_eagerly(model, function, x, dtype, check, None, first_row)

@@ -7,6 +7,7 @@ from sklearn import decomposition
 
 import anypca
 from anypca._backend import Array
+from anypca._data.stored import Stored
 from anypca._fitting.batches import read_batch
 from anypca._fitting.running import RunningMoments
 from anypca._fitting.sketch import Sketch, sketch_of
@@ -91,7 +92,7 @@ class IncrementalPCA(LinearMethods, decomposition.IncrementalPCA):
             )
         if isinstance(self._seen, Sketch):
             self._seen = self._seen.plus(promoted(X))
-        elif is_dask_array(X):
+        elif is_dask_array(X) or isinstance(X, Stored):
             self._seen = RunningMoments(total=self._seen.moments() + _moments_of(X))
         else:
             self._seen.add(read_batch(promoted(X), None, None).checked())
@@ -140,6 +141,9 @@ class IncrementalPCA(LinearMethods, decomposition.IncrementalPCA):
 
 
 def _moments_of(X: Array) -> anypca.Moments:
+    if isinstance(X, Stored):
+        parts = X.map_parts(lambda part, _: _moments_of(part))
+        return sum(parts, anypca.moments())
     if not is_dask_array(X):
         return anypca.moments(promoted(X))
     rows, total = _LAZY_BATCH_ENTRIES // X.shape[1], anypca.moments()

@@ -11,6 +11,7 @@ from sklearn.utils.validation import check_is_fitted
 
 import anypca
 from anypca._backend import Array
+from anypca._data.stored import Stored
 from anypca._kernel.ridge import kernel_ridge
 from anypca._linalg.basics import nonzero
 from anypca.sklearn._validation import (
@@ -86,6 +87,8 @@ class KernelPCA(decomposition.KernelPCA):
         X, kernel = validated(self, X, reset=True, dtype="numeric"), self.kernel
         if is_dask_array(X):  # Every row meets every other.
             X = X.compute()
+        elif isinstance(X, Stored):
+            X = X.load()
         if callable(kernel):  # It takes two rows, where the core's takes two blocks.
             kernel = functools.partial(
                 pairwise_kernels, metric=kernel, **(self.kernel_params or {})

@@ -14,7 +14,9 @@ from sklearn.utils.validation import check_array, validate_data
 
 from anypca._backend import Array, is_array
 from anypca._backend.sparse import is_sparse
+from anypca._data.stored import Stored, is_stored
 from anypca._input.data import Widened
+from anypca._input.xarrays import is_xarray, values_of
 
 # The core finds NaN and infinity at no cost.
 _OPTIONS = {"accept_sparse": True, "ensure_all_finite": False}
@@ -46,12 +48,14 @@ def validated(estimator: Any, X: Any, reset: bool, dtype: Any = _KEPT_DTYPES) ->
             estimator.n_features_in_ = X.shape[1]
         if X.shape[1] == state.get("n_features_in_"):
             return X
+    X = _unwrapped(X)
     if _is_tensor(X):
         return validate_data(estimator, _with_known_shape(X), reset=reset, skip_check_array=True)
     return validate_data(estimator, X, reset=reset, dtype=_dtype_for(X, dtype), **_OPTIONS)
 
 
 def validated_scores(Z: Any) -> Array:
+    Z = _unwrapped(Z)
     if _is_clean(Z) or _is_tensor(Z):
         return Z
     dtype = _dtype_for(Z, _KEPT_DTYPES)
@@ -68,7 +72,7 @@ def promoted(X: Array, fitted: Array | None = None) -> Any:
     fitted_double = isinstance(fitted, np.ndarray) and fitted.dtype == np.float64
     if X.dtype == np.float32 and not fitted_double:
         return X
-    if isinstance(X, np.ndarray) or is_sparse(X):
+    if isinstance(X, np.ndarray | Stored) or is_sparse(X):
         return Widened(X)
     # The core takes 64-bit integers to float64 itself, and keeps all their digits.
     if is_dask_array(X) and X.dtype not in (np.int64, np.uint64):
@@ -103,6 +107,17 @@ def _check_parameters(estimator: Any) -> None:
         _valid_settings.append(setting)
 
 
+def _unwrapped(X: Any) -> Any:
+    """An array that scikit-learn would load, in a form that can be passed on unread."""
+    if is_xarray(X):
+        X = values_of(X)
+    elif is_stored(X):
+        X = Stored.of(X)
+    if isinstance(X, Stored) and X.is_small:
+        return X.load()
+    return X
+
+
 def _dtype_for(X: Any, otherwise: Any) -> Any:
     return None if _holds_numbers(X) else otherwise
 
@@ -122,6 +137,10 @@ def _is_clean(X: Any) -> bool:
 
 def _is_tensor(X: Any) -> bool:
     """Whether X is a matrix of another library, which the core reads where it lies."""
+    if isinstance(X, Stored):
+        if X.ndim != 2:
+            raise ValueError(f"Found array with dim {X.ndim}, while dim <= 2 is required")
+        return True
     if not is_array(X) or isinstance(X, np.ndarray | np.generic) or X.ndim != 2:
         return False
     return _holds_numbers(X) or not is_dask_array(X)
