@@ -103,9 +103,9 @@ SPARSE_ENTRY_COST = 25
 # Fetching or computing again an entry that is not in memory.
 READ_COST = 1000.0
 # An array on disk is read in parts of this size, beside which pooling their results is cheap.
-PART_BYTES = 64 * MEGABYTE
+PART_BYTES = 48 * MEGABYTE
 # If a pass over its columns costs more than this many over its rows, iterating is the quicker.
-MOST_REREADS = 8
+MOST_REREADS = 12
 # A sparse file is read whole for each part that lies across its grain, so those are this few.
 MOST_SPARSE_REREADS = 16
 # Blocks of columns take this much longer to read than blocks of rows.

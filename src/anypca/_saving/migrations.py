@@ -189,9 +189,9 @@ def _upgrade_solved(state: Fields) -> None:
 def _sketch_of_fit(state: Fields, remainder: Any, leftover_deviation: float) -> Sketch:
     ops, n, components = backend_of(state["mean_"]), state["n_samples_seen_"], state["components_"]
     fields = {
-        "origin": state["mean_"],
-        "offset": remainder,
-        "squares": n * ops.cast(state["var_"], ops.wide),
+        "mean": ops.cast(state["mean_"], ops.wide)[None, :],
+        "mean_remainder": ops.cast(remainder, ops.wide)[None, :],
+        "spread": root(ops.cast(state["var_"], ops.wide))[None, :],
         "factors": (state["singular_values_"][: components.shape[0], None] * components,),
         "n_samples": float(n),
         "discarded_norm": leftover_deviation * math.sqrt(n - 1),

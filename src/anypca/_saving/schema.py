@@ -108,10 +108,9 @@ _STATISTICS = {
 
 # The rest lie only in pickles of estimators and layers.
 _KERNEL_RIDGE = _MAPPING | {"kernel": "kernel", "scores": "scores", "coefficients": "coefficients"}
+# A sketch also has the fields of `_COLUMNS`.
+_COLUMNS = {"mean": "mean", "mean_remainder": "remainder", "spread": "spread"}
 _SKETCH = {
-    "origin": "origin",
-    "offset": "offset",
-    "squares": "squares",
     "factors": "factors",
     "n_samples": "count",
     "discarded_norm": "discarded_norm",
@@ -175,6 +174,13 @@ def _moments(fields: Fields) -> Moments:
     return Moments(**_attributes(own, _MOMENTS), summary=summary)
 
 
+def _sketch(fields: Fields) -> Sketch:
+    own = dict(fields)
+    columns = {attribute: own.pop(name) for name, attribute in _COLUMNS.items()}
+    count = 0 * columns["spread"][:, :1] + own["n_samples"]
+    return Sketch(**_attributes(own, _SKETCH), statistics=Statistics(**columns, count=count))
+
+
 def _running_moments(fields: Fields) -> RunningMoments:
     running = RunningMoments()
     vars(running).update(_attributes(fields, _RUNNING_MOMENTS))
@@ -196,7 +202,7 @@ KINDS = {
     "Features": Kind(Features, _FEATURES),
     "Kernel": Kind(Kernel, _KERNEL),
     "KernelRidge": Kind(KernelRidge, _KERNEL_RIDGE),
-    "Sketch": Kind(Sketch, _SKETCH),
+    "Sketch": Kind(Sketch, _SKETCH, _sketch),
     "RunningMoments": Kind(RunningMoments, _RUNNING_MOMENTS, _running_moments),
     "Batch": Kind(Batch, _BATCH),
     "Rows": Kind(Rows, _ROWS),
@@ -209,6 +215,8 @@ def fields_of(value: Any) -> Fields:
     fields = _stored(value, KINDS[NAMES[type(value)]].table)
     if isinstance(value, Moments) and value.summary is not None:
         fields |= _summary_fields(value.summary)
+    if isinstance(value, Sketch):
+        fields |= _stored(value.statistics, _COLUMNS)
     return fields
 
 
