@@ -1,7 +1,15 @@
-"""Saved models."""
+"""Files and pickles, of this release and of earlier ones."""
 
+import copy
+import dataclasses
+import io
 import json
 import os
+import pickle
+import pickletools
+import subprocess
+import sys
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +18,11 @@ import pytest
 from oracle import everyday
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
+from saved_cases import CASES, FRAME, LAYERS, MODELS, WIDE, answers
+from saved_cases import X as ROWS
 
 import anypca
+from anypca._saving import schema
 
 X = everyday(40, 5)
 # The files in saved/ were written by these calls on the rows in saved/rows.csv. Never replace them.
@@ -22,6 +33,7 @@ KINDS = {
     "kernel": lambda x: anypca.fit_kernel(x, 3, gamma=0.05),
     "moments": lambda x: anypca.moments(x),
 }
+ARCHIVES = ["0.1.0"]  # Written by saved_cases.py.
 
 
 def results(saved, x):
@@ -48,10 +60,189 @@ def test_files_of_format_1_open_whole(kind, dtype):
     rows = pd.read_csv(SAVED / "rows.csv", dtype=dtype)
     loaded = anypca.load(SAVED / f"format1-{kind}-{dtype}.safetensors")
     assert loaded.feature_names == tuple(rows.columns)
-    for actual, expected in zip(
-        results(loaded, rows), results(KINDS[kind](rows), rows), strict=True
-    ):
+    scores, points = results(KINDS[kind](rows), rows)
+    if kind == "kernel":
+        # In float32 the last bit of a score can move its pre-image by 1e-3, so two fits differ.
+        points[:] = np.load(stored("0.1.0", f"format1-{kind}-{dtype}.npz"))["points"]
+    for actual, expected in zip(results(loaded, rows), (scores, points), strict=True):
         pd.testing.assert_frame_equal(actual, expected, atol=1e-3)
+
+
+def stored(release, name):
+    with zipfile.ZipFile(SAVED / f"{release}.zip") as archive:
+        return io.BytesIO(archive.read(name))
+
+
+def unpickled(release, name):
+    if name in LAYERS:
+        import torch
+
+        return torch.load(stored(release, f"{name}.pt"), weights_only=False)
+    return pickle.load(stored(release, f"{name}.pickle"))
+
+
+def assert_answers_as_stored(saved, release, name):
+    expected = np.load(stored(release, f"{name}.npz"))
+    found = answers(saved, CASES[name][0](ROWS))
+    for key, value in expected.items():
+        digits = 1e-4 if value.dtype == np.float32 else 1e-10
+        assert (found[key].dtype, found[key].shape) == (value.dtype, value.shape), key
+        np.testing.assert_allclose(
+            found[key], value, rtol=0, atol=digits * abs(value).max(initial=0), err_msg=key
+        )
+
+
+def private_names(contents):
+    """The names in a pickle that lead inside the package."""
+    texts = [text for _, text, _ in pickletools.genops(contents) if isinstance(text, str)]
+    return [text for text in texts if text.startswith("anypca") and "._" in text]
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("release", ARCHIVES)
+def test_stored_pickles_answer_as_they_did(release, name):
+    assert_answers_as_stored(unpickled(release, name), release, name)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_old_pickles_are_stored_again_under_public_names(name):
+    contents = pickle.dumps(unpickled("0.1.0", name))
+    assert not private_names(contents)
+    assert_answers_as_stored(pickle.loads(contents), "0.1.0", name)
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("release", ARCHIVES)
+def test_stored_files_answer_as_they_did(release, name, tmp_path):
+    (tmp_path / "file").write_bytes(stored(release, f"{name}.safetensors").read())
+    like = CASES[name][0](ROWS) if name.endswith(("torch", "jax")) else None
+    assert_answers_as_stored(anypca.load(tmp_path / "file", like), release, name)
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if "jax" not in name])
+def test_new_pickles_name_nothing_private(name):
+    make_input, fit = CASES[name]
+    x = make_input(ROWS)
+    saved = fit(x)
+    contents = pickle.dumps(saved)
+    assert not private_names(contents)
+    found = answers(pickle.loads(contents), x)
+    for key, value in answers(saved, x).items():
+        np.testing.assert_array_equal(found[key], value, err_msg=key)
+
+
+@pytest.mark.parametrize("name", ["moments", "kernel"])
+def test_an_old_pickle_opens_before_anything_is_imported(name):
+    code = "import pickle, sys; print(type(pickle.load(sys.stdin.buffer)).__name__)"
+    printed = subprocess.check_output(
+        [sys.executable, "-c", code],
+        input=stored("0.1.0", f"{name}.pickle").read(),
+        cwd=Path(anypca.__file__).parent.parent,
+    )
+    assert printed.decode().lower().startswith(name)
+
+
+def test_old_pickles_keep_their_library_and_labels():
+    import jax
+    import torch
+
+    for kind in ("model", "whitening", "kernel", "moments"):
+        assert isinstance(unpickled("0.1.0", f"{kind}-torch").mean, torch.Tensor)
+        assert isinstance(unpickled("0.1.0", f"{kind}-jax").mean, jax.Array)
+    for name in ("model-frame", "whitening", "kernel", "moments"):
+        assert unpickled("0.1.0", name).feature_names == tuple(FRAME.columns)
+    assert list(unpickled("0.1.0", "model-frame").loadings.index) == list(FRAME.columns)
+    x = jax.numpy.asarray(ROWS)
+    for name, new in (("model", anypca.fit(ROWS, 3).to(x)), ("moments", anypca.moments(x))):
+        assert jax.tree.structure(unpickled("0.1.0", f"{name}-jax")) == jax.tree.structure(new)
+
+
+@pytest.mark.parametrize("name", ["incremental-waiting", "incremental-wide"])
+def test_an_old_wide_estimator_goes_on_with_no_square_matrix(name):
+    pca = unpickled("0.1.0", name).partial_fit(WIDE[8:])
+    assert len(pickle.dumps(pca)) < 2 * WIDE.nbytes
+    exact = np.linalg.svd(WIDE - WIDE.mean(0, dtype=float), compute_uv=False)
+    np.testing.assert_allclose(pca.singular_values_, exact[: pca.n_components_], rtol=1e-4)
+    np.testing.assert_allclose(pca.var_, WIDE.var(0, dtype=float), rtol=1e-4)
+
+
+def test_the_schema_holds_every_attribute():
+    written_out = {"Moments": {"summary"}}
+    for name, kind in schema.KINDS.items():
+        if dataclasses.is_dataclass(kind.cls):
+            attributes = {field.name for field in dataclasses.fields(kind.cls)}
+        else:
+            attributes = set(vars(kind.cls()))
+        assert attributes == {*kind.table.values(), *written_out.get(name, ())}, name
+
+
+@pytest.mark.only("numpy", "torch", "jax", "cupy")
+@pytest.mark.parametrize("kind", KINDS)
+def test_pickles_and_copies_stay_in_their_library(lib, kind):
+    saved = KINDS[kind](lib(X))
+    expected = lib.read(results(saved, lib(X))[0])
+    for copied in (lambda value: pickle.loads(pickle.dumps(value)), copy.deepcopy):
+        # JAX itself unpickles an array onto its default device.
+        same, mean = copied(saved), copied(saved.mean)
+        assert (type(same.mean), same.mean.device) == (type(mean), mean.device)
+        assert (same.mean == mean).all()
+        lib.assert_close(results(same, lib(X))[0], expected)
+
+
+@pytest.mark.only("jax")
+def test_leaves_that_jax_made_arrays_survive(lib, tmp_path):
+    import jax
+
+    for saved in (anypca.fit(X, 3).to(lib(X)), anypca.moments(X).to(lib(X))):
+        moved = jax.device_put(saved, lib(X).device)
+        anypca.save(moved, tmp_path / "file")
+        for same in (
+            anypca.load(tmp_path / "file", like=lib(X)),
+            pickle.loads(pickle.dumps(moved)),
+            pickle.loads(pickle.dumps(jax.device_get(moved))),
+        ):
+            assert jax.tree.structure(same) == jax.tree.structure(saved)
+            assert same.n_samples == len(X)
+            for a, b in zip(jax.tree.leaves(same), jax.tree.leaves(saved), strict=True):
+                np.testing.assert_allclose(a, b, rtol=1e-6, atol=1e-12)
+
+
+@pytest.mark.only("strict")
+@pytest.mark.single
+def test_a_file_of_moments_is_plain_and_loses_no_digits(lib, tmp_path):
+    x = (X + 1e4).astype(np.float32)
+    anypca.save(anypca.moments(lib(x[:15])) + anypca.moments(lib(x[15:])), tmp_path / "file")
+    arrays = load_file(tmp_path / "file")
+    assert set(arrays) == {"n_samples", "mean", "mean_remainder", "spread", "unit", "scatter"}
+    mean = arrays["mean"] + arrays["mean_remainder"]
+    np.testing.assert_allclose(mean[0], x.mean(0, dtype=float), rtol=1e-10)
+    covariance = arrays["scatter"] * arrays["unit"] * arrays["unit"].T
+    np.testing.assert_allclose(covariance, np.cov(x.T, ddof=0), atol=1e-4)
+
+
+def test_stacks_of_moments_survive(tmp_path):
+    x = X.reshape(2, 20, 5)
+    anypca.save(anypca.moments(x, stacked=True), tmp_path / "file")
+    loaded = pickle.loads(pickle.dumps(anypca.load(tmp_path / "file")))
+    np.testing.assert_allclose(loaded.covariance(), [np.cov(rows.T) for rows in x], atol=1e-12)
+
+
+def cubic(a, b):
+    return (a @ b.T) ** 3
+
+
+def test_a_pickle_keeps_a_kernel_function():
+    model = anypca.fit_kernel(X, 2, kernel=cubic)
+    same = pickle.loads(pickle.dumps(model))
+    assert same.kernel is cubic
+    np.testing.assert_array_equal(same.transform(X), model.transform(X))
+
+
+def test_what_a_later_release_stored_is_refused():
+    with pytest.raises(ValueError, match=r"newer.*upgrade anypca"):
+        anypca.restore(schema.FORMAT + 1, "Model", {})
+    with pytest.raises(ValueError, match=r"novelty.*upgrade anypca"):
+        anypca.restore(schema.FORMAT, "Model", {"novelty": 1})
 
 
 def test_odd_models_keep_everything(tmp_path):
