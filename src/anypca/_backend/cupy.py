@@ -2,8 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import array_api_compat.cupy as xp
 import cupy
@@ -14,6 +14,8 @@ import numpy as np
 from anypca import _tuning
 from anypca._backend.numpy import NUMPY
 from anypca._backend.portable import ELEVEN_BITS, Array, Backend, DType
+
+T = TypeVar("T")
 
 
 @functools.cache
@@ -42,23 +44,30 @@ class CupyBackend(Backend):
         return cupy.asnumpy(a)
 
     def from_numpy(self, a: np.ndarray, dtype: DType) -> Array:
-        with self.session():
+        with self._made_current():
             return cupy.asarray(np.array(a, dtype=dtype))
 
     def describe(self, a: Array) -> str:
         return f"{super().describe(a)} on {a.device}"
 
     def copy(self, a: Array) -> Array:
-        with self.session():
+        with self._made_current():
             return a.copy()
 
     @contextlib.contextmanager
     def session(self) -> Iterator[None]:
         self._rounds = None  # Nothing tells when the precision of products has been changed.
-        # A Device object keeps a stack of earlier devices, so threads must not share one.
         # By default CuPy would ignore a solver's failure.
-        with cupy.cuda.Device(self.device.id), cupyx.errstate(linalg="raise"):
+        with self._made_current(), cupyx.errstate(linalg="raise"):
             yield
+
+    def run(self, function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
+        with self._made_current():  # CuPy computes on the current device, not on the array's.
+            return function(*args, **kwargs)
+
+    def _made_current(self) -> contextlib.AbstractContextManager[Any]:
+        # A Device object keeps a stack of earlier devices, so threads must not share one.
+        return cupy.cuda.Device(self.device.id)
 
     def can_assemble(self, block: Array) -> bool:
         return True
@@ -72,6 +81,8 @@ class CupyBackend(Backend):
         return (a.view(np.int32) & np.int32(ELEVEN_BITS)).view(np.float32)
 
     def invert_lower(self, a: Array) -> Array:
-        if a.ndim > 2:
-            return super().invert_lower(a)
-        return cupyx.scipy.linalg.solve_triangular(a, self.eye(a.shape[-1], a.dtype), lower=True)
+        identity = xp.broadcast_to(self.eye(a.shape[-1], a.dtype), a.shape)
+        return cupyx.scipy.linalg.solve_triangular(a, identity, lower=True)
+
+    def _triangle(self, a: Array) -> Array:
+        return cupy.linalg.qr(a, mode="r")
