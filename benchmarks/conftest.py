@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from anypca._backend import backend_of
-from anypca.bench._workloads import worst_error
+from anypca.bench._reference import worst_error
 
 _results = []
 

@@ -104,7 +104,11 @@ def test_transform(timed, prepare, rows, method):
 def test_jax(timed, prepare, method):
     workload, x, exact = prepare(TALL)
     ours, x = _methods.solver("auto", workload), jax.device_put(x)
-    methods = {"anypca": ours, "anypca, jitted": jax.jit(ours), **_methods.peers("jax", workload)}
+    methods = {
+        "anypca": ours,
+        "anypca, jitted": jax.jit(ours),
+        **_methods.last_resorts("jax", workload),
+    }
     timed("fit, JAX", method, lambda: methods[method](x), exact())
 
 

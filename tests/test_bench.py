@@ -7,10 +7,13 @@ import sys
 import backends
 import numpy as np
 import pytest
-from oracle import everyday
+from oracle import centred, column_norms, everyday, floors
 
-from anypca import bench
+import anypca
+from anypca import _tuning, bench
+from anypca._backend import backend_of
 from anypca.bench.__main__ import main
+from anypca.bench._reference import dense_reference
 
 
 def test_every_workload_and_peer_runs_and_agrees_with_the_oracle():
@@ -55,11 +58,61 @@ def test_a_bad_file_is_named(tmp_path, capsys, contents):
 
 
 def test_the_gpu_benchmark_runs_on_the_cpu(tmp_path):
-    table = tmp_path / "gpu.md"
-    assert main(["--gpu", "--small", "--backend", "torch", "--markdown", str(table)]) == 0
-    for words in ("bfloat16", "float64", "anypca gram", "cov + eigh"):
+    table, figures = tmp_path / "gpu.md", tmp_path / "gpu.json"
+    files = ["--markdown", str(table), "--json", str(figures)]
+    assert main(["--gpu", "--small", "--backend", "torch", *files]) == 0
+    for words in ("bfloat16", "gram + eigh", "cov + eigh", "Gain from the top-k", "(9 of 9 rows)"):
         assert words in table.read_text(encoding="utf-8")
     assert "not run" not in table.read_text(encoding="utf-8")
+    ours = [row for row in json.loads(figures.read_text())["rows"] if not row["is_peer"]]
+    assert all(row["is_accurate"] for row in ours)
+    assert sum(row["gain"] is not None for row in ours) == 2 * 9
+
+
+def test_each_route_is_turned_off_for_its_own_row_alone(monkeypatch):
+    seen, fit = set(), anypca.fit
+
+    def watched(x, *args, **options):
+        profile = backend_of(x).profile
+        seen.add((profile.half_scatter_cost == np.inf, profile.filter_step_cost == np.inf))
+        return fit(x, *args, **options)
+
+    ops = backend_of(np.zeros(1))
+    monkeypatch.setattr(ops, "profile", _tuning.TENSOR_CORES)
+    monkeypatch.setattr(anypca, "fit", watched)
+    bench.run([bench.Workload("a", (50, 5), 2)], backends=["numpy"], routes=True, seconds=0)
+    assert seen == {(False, False), (True, False), (False, True)}
+    assert ops.profile is _tuning.TENSOR_CORES
+
+
+@pytest.mark.parametrize("backend", ["numpy", "torch", "jax"])
+def test_dearer_peers_join_until_one_is_accurate(backend):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(600, 6)).astype(np.float32)
+    x[:, 3] *= 1e-4
+    x[:, 2] = x[:, 1]
+    report = bench.run(
+        [bench.Workload("a", x.shape, 6, data=x)], backends=[backend], peers=True, seconds=0
+    )
+    assert [row for row in report.rows if row.note] == []
+    assert any(row.is_peer and not row.is_accurate for row in report.rows)
+    assert report.rows[0].is_accurate
+    assert report.rival(report.rows[0]).is_accurate
+
+
+@pytest.mark.parametrize("shape", [(300, 6), (6, 300)])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_methods_are_judged_by_the_contract(shape, dtype):
+    x = np.random.default_rng(0).normal(size=shape).astype(dtype)
+    x[:, :2] *= 1e6
+    _, values, components = np.linalg.svd(centred(x), full_matrices=False)
+    values, components = values[:5], components[:5]
+    tol = 1e-4 if dtype == "float32" else 1e-8
+    allowed = tol / 2 * values + floors(components, column_norms(x), values[0], 6, dtype)
+    reference = dense_reference(x, 5, dtype)
+    for errors in np.diag(allowed):
+        assert reference.accepts((values + 0.9 * errors) ** 2 / (len(x) - 1), dtype)
+        assert not reference.accepts((values + 1.1 * errors) ** 2 / (len(x) - 1), dtype)
 
 
 def test_asking_for_a_gpu_and_getting_none_fails(request):

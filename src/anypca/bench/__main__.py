@@ -11,6 +11,10 @@ from anypca.bench._devices import CPU, GPU, NAMES
 from anypca.bench._run import DTYPES, run
 from anypca.bench._workloads import ON_GPU, QUICK, WORKLOADS, Workload
 
+_DEFAULT_K = 10
+_GPU_DEADLINE = 420
+_GPU_HASTE = 4  # Its calls are short, so less time gives enough repeats.
+
 
 def shape(text: str) -> tuple[int, ...]:
     sizes = tuple(int(size) for size in text.lower().replace("×", "x").replace(",", "").split("x"))
@@ -37,7 +41,8 @@ def parser() -> argparse.ArgumentParser:
     add("--dtype", nargs="+", choices=DTYPES)
     add("--solver", nargs="+", choices=SOLVERS)
     add("--peers", action="store_true", help="time other libraries too")
-    add("--gpu", action="store_true", help="every solver, peer and GPU backend, in three dtypes")
+    add("--routes", action="store_true", help="time the default fit with each route turned off")
+    add("--gpu", action="store_true", help="the GPU workloads, with peers and routes, on every GPU")
     add("--small", action="store_true", help="shrink made-up data, to check that all of it runs")
     add("--jitter", type=int, metavar="SEED", help="move the shapes and k of made-up data")
     add("--seconds", type=float, default=1.0, help="how long to repeat each measurement")
@@ -47,16 +52,24 @@ def parser() -> argparse.ArgumentParser:
     return parser
 
 
+def solvers(args: argparse.Namespace) -> Sequence[str]:
+    if args.solver:
+        return args.solver
+    if args.gpu or args.workload:
+        return ["auto"]
+    return ["auto", "covariance", "gram", "randomized"]
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     args = parser().parse_args(argv)
     try:
         for path in filter(None, (args.markdown, args.json, args.chart)):
             path.parent.resolve(strict=True)  # Before the work, rather than after it.
         workloads = [
-            Workload("×".join(map(str, size)), size, args.k or min(10, *size[-2:]))
+            Workload("×".join(map(str, size)), size, args.k or min(_DEFAULT_K, *size[-2:]))
             for size in args.shape
         ]
-        workloads += [Workload.from_file(path, args.k or 10) for path in args.file]
+        workloads += [Workload.from_file(path, args.k or _DEFAULT_K) for path in args.file]
     except (OSError, ValueError) as error:
         parser().error(str(error))
     workloads += [
@@ -68,18 +81,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     report = run(
         [w.shrunk() if args.small and w.data is None else w for w in workloads],
         backends=args.backend or (GPU if args.gpu else CPU + GPU),
-        dtypes=args.dtype or (DTYPES[:3] if args.gpu else DTYPES[:1]),
-        solvers=args.solver
-        or (
-            SOLVERS
-            if args.gpu
-            else SOLVERS[:1]
-            if args.workload
-            else ("auto", "covariance", "gram", "randomized")
-        ),
+        dtypes=args.dtype,
+        solvers=solvers(args),
         peers=args.peers or args.gpu,
-        seconds=0 if args.small else args.seconds / (4 if args.gpu else 1),
-        deadline=420 if args.gpu else float("inf"),
+        routes=args.routes or args.gpu,
+        on_device=args.gpu,
+        seconds=0 if args.small else args.seconds / (_GPU_HASTE if args.gpu else 1),
+        deadline=_GPU_DEADLINE if args.gpu else float("inf"),
     )
     print(report)
     if args.markdown:

@@ -21,7 +21,14 @@ class Device:
     hardware = "CPU"
 
     def put(self, x: Any, dtype: str) -> Any:
+        return self.cast(x, dtype)
+
+    def cast(self, x: Any, dtype: str) -> Any:
         return x.astype(dtype, copy=False)
+
+    def normal(self, shape: tuple[int, ...], seed: int) -> Any:
+        """float32 numbers, drawn on the device."""
+        return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
     def context(self, dtype: str) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
@@ -48,7 +55,14 @@ class Torch(Device):
         self.hardware = self.torch.cuda.get_device_name() if kind == "cuda" else kind.upper()
 
     def put(self, x: np.ndarray, dtype: str) -> Any:
-        return self.torch.from_numpy(x).to(self.kind, getattr(self.torch, dtype))
+        return self.cast(self.torch.from_numpy(x), dtype).to(self.kind)
+
+    def cast(self, x: Any, dtype: str) -> Any:
+        return x.to(getattr(self.torch, dtype))
+
+    def normal(self, shape: tuple[int, ...], seed: int) -> Any:
+        generator = self.torch.Generator(self.kind).manual_seed(seed)
+        return self.torch.randn(shape, generator=generator, device=self.kind)
 
     def wait(self, result: Any) -> None:
         getattr(self.torch, self.kind).synchronize()
@@ -78,6 +92,10 @@ class Jax(Device):
     def put(self, x: np.ndarray, dtype: str) -> Any:
         return self.jax.device_put(x, self.device).astype(dtype)
 
+    def normal(self, shape: tuple[int, ...], seed: int) -> Any:
+        key = self.jax.device_put(self.jax.random.key(seed), self.device)
+        return self.jax.random.normal(key, shape, "float32")
+
     def context(self, dtype: str) -> contextlib.AbstractContextManager[Any]:
         return self.jax.enable_x64(dtype == "float64")
 
@@ -97,7 +115,10 @@ class Cupy(Device):
         self.hardware = properties["name"].decode()
 
     def put(self, x: np.ndarray, dtype: str) -> Any:
-        return self.cupy.asarray(x).astype(dtype, copy=False)
+        return self.cast(self.cupy.asarray(x), dtype)
+
+    def normal(self, shape: tuple[int, ...], seed: int) -> Any:
+        return self.cupy.random.default_rng(seed).standard_normal(shape, np.float32)
 
     def wait(self, result: Any) -> None:
         self.cupy.cuda.Device().synchronize()

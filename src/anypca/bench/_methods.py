@@ -3,6 +3,7 @@
 Each is a function from the data to its leading variances, and computes the components too.
 """
 
+import dataclasses
 import functools
 import importlib.util
 import math
@@ -18,6 +19,18 @@ from anypca.bench._workloads import Workload, kernel_gamma
 
 Method = Callable[[Any], Any]
 
+# Each route, and the costs in a backend's profile that turn it off.
+ROUTES: dict[str, dict[str, Any]] = {
+    "half-precision products": {"half_scatter_cost": math.inf},
+    "top-k solve": {"filter_step_cost": math.inf},
+}
+# Past these sizes a product with `eigh`, or an SVD, is tried only if nothing else is accurate.
+_LARGEST_EIGH, _LARGEST_EIGH_ON_GPU = 4096, 8192
+_SMALL_SVD_WORK = 1e8  # n·d·min(n, d)
+# Iteration has a chance where the short side is at least this, and this many times k.
+_SHORTEST_ITERATED, _SIZE_PER_COMPONENT = 256, 15
+_SHORTEST_ITERATED_BY_SKLEARN = 2000
+
 
 def solver(name: str, workload: Workload) -> Method:
     if workload.kernel:
@@ -26,72 +39,113 @@ def solver(name: str, workload: Workload) -> Method:
     return lambda x: anypca.fit(x, workload.k, solver=name, stacked=stacked).explained_variance
 
 
+def without(route: str, method: Method) -> Method:
+    """One of anypca's methods, with a route turned off."""
+
+    def call(x: Any) -> Any:
+        ops = backend_of(x)
+        usual, ops.profile = ops.profile, dataclasses.replace(ops.profile, **ROUTES[route])
+        try:
+            return method(x)
+        finally:
+            ops.profile = usual
+
+    return call
+
+
 def peers(library: str, workload: Workload, on_gpu: bool = False) -> dict[str, Method]:
     """The peers that take this library's arrays, less those that are hopeless for the shape."""
     *stack, n, d = workload.shape
     k, short = workload.k, min(n, d)
-    has_covariance = d <= min(4 * n, 4096)
-    has_svd = math.prod(workload.shape) * short <= (2e12 if on_gpu else 3e10) and (
-        on_gpu or n < 10**6
-    )
-    is_few = 1 <= k <= short / 15 and short >= 256
+    is_few = 1 <= k <= short / _SIZE_PER_COMPONENT and short >= _SHORTEST_ITERATED
     if library == "numpy":
-        return _scikit_learn_peers(workload, has_covariance, is_few)
+        return _scikit_learn_peers(workload, d <= min(4 * n, _LARGEST_EIGH), is_few)
     if workload.kernel or workload.filled < 1:
         return {}
-    found: dict[str, Method] = {}
-    if has_covariance:
-        found["cov + eigh"] = functools.partial(_covariance, k=k, wide=False)
-        if workload.outliers:
-            found["cov + float64 eigh"] = functools.partial(_covariance, k=k, wide=True)
-    if has_svd:
-        found["svd"] = functools.partial(_svd, k=k)
-    if library == "jax":
-        return {name: importlib.import_module("jax").jit(peer) for name, peer in found.items()}
+    found = {}
+    if _eigh_is_cheap(workload, on_gpu):
+        name, product = _product_for(workload)
+        found[f"{name} + eigh"] = _prepared(product, library)
+    if math.prod(workload.shape) * short <= _SMALL_SVD_WORK:
+        found["svd"] = _prepared(functools.partial(_svd, k=k), library)
     if library == "torch" and is_few:
-        for q, rounds in (
-            [(16, 4)] if stack else [(2 * int(k), 5), (2 * int(k), 6), (3 * int(k), 4)]
-        ):
-            found[f"pca_lowrank q={q} niter={rounds}"] = functools.partial(
-                _lowrank, k=k, q=q, niter=rounds
-            )
+        settings = [(16, 4)] if stack else [(2 * int(k), 5), (2 * int(k), 6), (3 * int(k), 4)]
+        for q, rounds in settings:
+            lowrank = functools.partial(_lowrank, k=k, q=q, niter=rounds)
+            found[f"pca_lowrank q={q} niter={rounds}"] = lowrank
     if on_gpu and not stack:
         found["sklearn array API"] = functools.partial(_array_api, k=k)
     return found
 
 
-def dearer_peers(library: str, workload: Workload) -> dict[str, Method]:
-    """Peers to try, cheapest first, where none of the usual ones is accurate."""
-    k = workload.k
+def careful_products(library: str, workload: Workload, on_gpu: bool) -> dict[str, Method]:
+    """Peers to try, cheapest first, until a product with `eigh` is accurate."""
+    if not _eigh_is_cheap(workload, on_gpu):
+        return {}
+    return _products(library, workload)
+
+
+def last_resorts(library: str, workload: Workload) -> dict[str, Method]:
+    """Peers to try, cheapest first, until any peer is accurate. A float64 SVD always is."""
     if workload.kernel or workload.filled < 1:
         return {}
+    svd = functools.partial(_svd, k=workload.k)
     if library == "numpy":
-        product = functools.partial(_pca, "sklearn", k=k, svd_solver="covariance_eigh")
-        svd = functools.partial(_pca, "sklearn", k=k, svd_solver="full")
-    else:
-        product = functools.partial(_covariance, k=k, wide=False)
-        svd = functools.partial(_svd, k=k)
-    found = {"float64 cov + eigh": product, "float64 svd": svd}
-    if workload.shape[-1] > workload.shape[-2]:
-        del found["float64 cov + eigh"]
-    return {name: _in_float64(peer, library) for name, peer in found.items()}
+        svd = functools.partial(_pca, "sklearn", k=workload.k, svd_solver="full")
+    return _products(library, workload) | {
+        "svd": _prepared(svd, library),
+        "float64 svd": _prepared(_in_float64(svd), library, needs_float64=True),
+    }
 
 
-def _in_float64(peer: Method, library: str) -> Method:
+def _eigh_is_cheap(workload: Workload, on_gpu: bool) -> bool:
+    return min(workload.shape[-2:]) <= (_LARGEST_EIGH_ON_GPU if on_gpu else _LARGEST_EIGH)
+
+
+def _product_for(workload: Workload) -> tuple[str, Callable[..., Any]]:
+    n, d = workload.shape[-2:]
+    if d > n:
+        return "gram", functools.partial(_gram, k=workload.k)
+    return "cov", functools.partial(_covariance, k=workload.k)
+
+
+def _products(library: str, workload: Workload) -> dict[str, Method]:
+    if workload.kernel or workload.filled < 1:
+        return {}
+    name, product = _product_for(workload)
+    mixed, double = functools.partial(product, float64_eigh=True), _in_float64(product)
+    found = {
+        f"{name} + eigh": _prepared(product, library),
+        f"{name} + float64 eigh": _prepared(mixed, library, needs_float64=True),
+        f"float64 {name} + eigh": _prepared(double, library, needs_float64=True),
+    }
+    if library == "numpy" and name == "cov":  # scikit-learn's makes no centred copy.
+        theirs = functools.partial(_pca, "sklearn", k=workload.k, svd_solver="covariance_eigh")
+        found["float64 cov + eigh"] = _in_float64(theirs)
+    return found
+
+
+def _in_float64(peer: Method) -> Method:
     def widened(x: Any) -> Any:
         xp = array_namespace(x)
         return peer(xp.astype(x, xp.float64))
 
-    if library != "jax":
-        return widened
-    jax = importlib.import_module("jax")
-    compiled = jax.jit(widened)
+    return widened
 
-    def with_x64(x: Any) -> Any:
-        with jax.enable_x64(True):
+
+def _prepared(peer: Method, library: str, needs_float64: bool = False) -> Method:
+    """JAX's peers are compiled, with TF32 off."""
+    if library != "jax":
+        return peer
+    jax = importlib.import_module("jax")
+    compiled = jax.jit(peer)
+
+    def call(x: Any) -> Any:
+        has_float64 = needs_float64 or jax.config.jax_enable_x64
+        with jax.enable_x64(has_float64), jax.default_matmul_precision("highest"):
             return compiled(x)
 
-    return with_x64
+    return call
 
 
 def _scikit_learn_peers(
@@ -103,7 +157,7 @@ def _scikit_learn_peers(
     options: dict[str, dict[str, Any]] = {"default": {}}
     if has_covariance and is_dense:
         options["covariance_eigh"] = {"svd_solver": "covariance_eigh"}
-    if is_few and is_dense and min(workload.shape[-2:]) >= 2000:
+    if is_few and is_dense and min(workload.shape[-2:]) >= _SHORTEST_ITERATED_BY_SKLEARN:
         options["arpack"] = {"svd_solver": "arpack"}
         options["randomized, tuned"] = {
             "svd_solver": "randomized",
@@ -157,16 +211,30 @@ def _leading(variances: Any, k: float) -> Any:
     return variances[..., : int(k)] if k >= 1 else variances
 
 
-def _covariance(x: Any, k: float, wide: bool) -> Any:
-    ops, centred = backend_of(x), _centred(x)
-    covariance = centred.mT @ centred / (x.shape[-2] - 1)
-    values, vectors = ops.xp.linalg.eigh(ops.cast(covariance, ops.wide) if wide else covariance)
-    return _leading(ops.xp.flip(values + 0 * vectors[..., 0, :], axis=-1), k)
+def _eigh(product: Any, in_float64: bool) -> tuple[Any, Any]:
+    """Descending values, and vectors as rows."""
+    xp = array_namespace(product)
+    values, vectors = xp.linalg.eigh(xp.astype(product, xp.float64) if in_float64 else product)
+    return xp.flip(values, axis=-1), xp.flip(vectors, axis=-1).mT
+
+
+def _covariance(x: Any, k: float, float64_eigh: bool = False) -> Any:
+    centred = _centred(x)
+    values, vectors = _eigh(centred.mT @ centred, float64_eigh)
+    # Using the vectors keeps a compiler from skipping them.
+    return _leading(values + 0 * vectors[..., 0], k) / (x.shape[-2] - 1)
+
+
+def _gram(x: Any, k: float, float64_eigh: bool = False) -> Any:
+    xp, centred = array_namespace(x), _centred(x)
+    values, left = _eigh(centred @ centred.mT, float64_eigh)
+    values = _leading(values, k)
+    directions = xp.astype(left[..., : values.shape[-1], :], centred.dtype) @ centred
+    return (values + 0 * xp.sum(directions, axis=-1)) / (x.shape[-2] - 1)
 
 
 def _svd(x: Any, k: float) -> Any:
     _, values, vectors = backend_of(x).xp.linalg.svd(_centred(x), full_matrices=False)
-    # Using the vectors keeps a compiler from skipping them.
     return _leading((values + 0 * vectors[..., 0]) ** 2 / (x.shape[-2] - 1), k)
 
 

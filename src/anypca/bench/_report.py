@@ -1,5 +1,6 @@
 """The results of a run, as a table, JSON or a chart."""
 
+import collections
 import dataclasses
 import json
 import statistics
@@ -12,6 +13,22 @@ from anypca._extras import require
 
 @dataclasses.dataclass(frozen=True)
 class Row:
+    """One method on one array.
+
+    Attributes:
+        workload: The name of the data. `shape`, `k` and `dtype` are its own too.
+        backend: The library and device.
+        method: One of anypca's solvers or, if `is_peer`, another library's method.
+        seconds: The median time of a call.
+        first_seconds: The time of the first call, which includes compilation.
+        error: The worst relative error in a variance.
+        peak_bytes: The most memory that a call adds, where that can be read.
+        floor: The least time that the reading and the arithmetic could take.
+        note: Why there is no time.
+        is_accurate: Whether the variances meet the contract. A peer counts only if they do.
+        without: The route of anypca that was turned off.
+    """
+
     workload: str = ""
     shape: tuple[int, ...] = ()
     k: float | None = None
@@ -20,13 +37,13 @@ class Row:
     method: str = ""
     is_peer: bool = False
     seconds: float | None = None
-    first_seconds: float | None = None  # Includes compilation.
-    error: float | None = None  # The worst relative error in a variance.
+    first_seconds: float | None = None
+    error: float | None = None
     peak_bytes: int | None = None
     floor: float | None = None
-    note: str = ""  # Why there is no time.
-
-    is_accurate: bool = False  # A peer counts only if it is.
+    note: str = ""
+    is_accurate: bool = False
+    without: str = ""
 
     @property
     def job(self) -> tuple[Any, ...]:
@@ -35,6 +52,13 @@ class Row:
 
 @dataclasses.dataclass(frozen=True)
 class Report:
+    """The results of a run. `str` gives a Markdown table.
+
+    Attributes:
+        rows: One for each workload, dtype, backend and method.
+        machine: The hardware, and the libraries' versions.
+    """
+
     rows: list[Row]
     machine: dict[str, str]
 
@@ -47,6 +71,7 @@ class Report:
         return min(peers, key=lambda r: r.seconds or 0, default=None)
 
     def speed_up(self, row: Row) -> float | None:
+        """How many times as fast a row is as its rival, if it has one."""
         rival = self.rival(row)
         return rival.seconds / row.seconds if rival and rival.seconds and row.seconds else None
 
@@ -56,6 +81,12 @@ class Report:
         for row, ratio in self._defaults():
             found.setdefault(row.backend, []).append(ratio)
         return {backend: statistics.geometric_mean(ratios) for backend, ratios in found.items()}
+
+    def gain(self, row: Row) -> float | None:
+        """For a row with a route turned off, how many times as fast the fit is with that route."""
+        same = (r for r in self.rows if (r.job, r.backend) == (row.job, row.backend))
+        usual = next((r.seconds for r in same if r.method == "auto"), None)
+        return row.seconds / usual if row.without and row.seconds and usual else None
 
     def __str__(self) -> str:
         """A table that is also Markdown."""
@@ -81,17 +112,36 @@ class Report:
                 what = ", ".join(filter(None, (row.workload, row.backend, row.dtype, row.method)))
                 table.append(f"| {what} | not run: {_plain(row.note)} |")
         has_peers = any(row.is_peer for row in self.rows)
-        means = ", ".join(f"{name} {mean:.2f}×" for name, mean in self.mean_speed_ups().items())
+        counts = collections.Counter(row.backend for row, _ in self._defaults())
+        totals = collections.Counter(name for name, _ in {(r.backend, r.job) for r in self.rows})
+        means = ", ".join(
+            f"{name} {mean:.2f}× ({counts[name]} of {totals[name]} rows)"
+            for name, mean in self.mean_speed_ups().items()
+        )
         basis = (
             "the fastest accurate peer on the same array" if has_peers else "each data's first row"
         )
         facts = "; ".join(f"{name}: {value}" for name, value in self.machine.items())
-        return "\n".join(
-            [*table, "", f"Speed-up is over {basis}. Geometric means: {means or 'none'}.", facts]
-        )
+        summary = f"Speed-up is over {basis}. Geometric means: {means or 'none'}."
+        if any(row.seconds and not row.is_accurate for row in self.rows):
+            summary += " An error marked ✗ misses the contract."
+        return "\n".join([*table, "", *self._gains(), summary, facts])
+
+    def _gains(self) -> list[str]:
+        found: dict[str, list[str]] = {}
+        for row in self.rows:
+            if gain := self.gain(row):
+                title = f"Gain from the {row.without} on {row.backend}, {row.dtype}"
+                found.setdefault(title, []).append(f"{_plain(row.workload)} {gain:.2f}×")
+        lines = [f"- {title}: {', '.join(gains)}" for title, gains in sorted(found.items())]
+        return [*lines, ""] if lines else []
 
     def write_json(self, path: str | Path) -> None:
-        rows = [{**dataclasses.asdict(row), "speed_up": self.speed_up(row)} for row in self.rows]
+        """Write the machine and all rows, each with its speed-up and gain."""
+        rows = [
+            {**dataclasses.asdict(row), "speed_up": self.speed_up(row), "gain": self.gain(row)}
+            for row in self.rows
+        ]
         Path(path).write_text(json.dumps({"machine": self.machine, "rows": rows}, indent=1))
 
     def write_chart(self, path: str | Path) -> None:
@@ -143,7 +193,7 @@ class Report:
             row.dtype,
             row.method if row.is_peer else f"anypca {row.method}",
             *(_shown(time, _duration) for time in (row.seconds, row.first_seconds, row.floor)),
-            _shown(row.error, "{:.0e}".format),
+            _shown(row.error, ("{:.0e}" if row.is_accurate else "{:.0e} ✗").format),
             _shown(row.peak_bytes, lambda size: f"{size / 1e6:,.0f} MB"),
             _shown(self.speed_up(row), "{:.2f}×".format),
         ]

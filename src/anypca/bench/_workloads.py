@@ -1,38 +1,53 @@
 """Data to time, and its exact variances."""
 
 import dataclasses
-import functools
 import math
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+from array_api_compat import array_namespace
 
 from anypca._extras import require
+from anypca.bench._devices import Device
+from anypca.bench._reference import Reference, dense_reference
 
 _BLOCK = 2**22
 _JITTER = 0.25
-
-# The contract's float32 tolerance, and its floor: so many roundings, and more above this rank.
-_TOLERANCE, _FLOOR_ROUNDINGS, _FLOOR_RANK = 1e-4, 32, 1000
+_OUTLIER_SIZE = 100
 
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    """Unless `data` is given, the j-th variance falls as 1/j^decay in a rotated basis, and the
-    mean is about as large as the spread."""
+    """Data to time, and how many components to find.
+
+    Made-up data has its variances in a rotated basis, and a mean about as large as its spread.
+
+    Attributes:
+        name: What the table calls it.
+        shape: (n, d), or (..., n, d) for a stack of problems.
+        k: The number of components, or a fraction of the variance.
+        decay: The j-th variance is 1/j^decay.
+        outliers: How many columns are made 100 times as large, as in a network's hidden states.
+        filled: The share of entries that are stored. Below 1 the data is sparse.
+        kernel: Whether to fit an rbf kernel.
+        data: An (n, d) array of your own, in place of made-up data.
+        dtype: The dtype in which it is timed, unless the run names others.
+    """
 
     name: str
     shape: tuple[int, ...]
     k: int | float
     decay: float = 1.0
-    outliers: int = 0  # Columns made 100 times as large.
-    filled: float = 1.0  # Below 1 the data is sparse.
-    kernel: bool = False  # Whether to fit an rbf kernel.
+    outliers: int = 0
+    filled: float = 1.0
+    kernel: bool = False
     data: np.ndarray | None = dataclasses.field(default=None, compare=False, repr=False)
+    dtype: str = "float32"
 
     @classmethod
     def from_file(cls, path: str | Path, k: int | float) -> Self:
+        """The (n, d) array in a .npy file, with `k` components to find."""
         try:
             data = np.lib.format.open_memmap(path, mode="r")
         except ValueError as error:
@@ -62,45 +77,57 @@ class Workload:
         return dataclasses.replace(self, shape=shape, k=k)
 
     def make(self, dtype: str = "float32") -> Any:
+        """The data, as a NumPy array or a SciPy sparse one."""
         if self.data is not None:
             return np.array(self.data, dtype=dtype, order="C")
-        rng, (n, d) = np.random.default_rng(0), self.shape[-2:]
-        if self.filled < 1:
-            x = require("scipy.sparse", "bench").random_array(
-                (n, d), density=self.filled, format="csr", dtype=dtype, rng=rng
-            )
-            x.data *= ((1 + x.indices) ** (-self.decay / 2)).astype(dtype)
-            return x
-        deviations = rng.permutation(np.arange(1, d + 1) ** (-self.decay / 2)).astype(np.float32)
-        signs, mean = rng.choice([-1, 1], d), rng.normal(size=d) * np.sqrt(np.mean(deviations**2))
-        signs[: self.outliers] *= 100
-        x = np.empty((math.prod(self.shape[:-1]), d), dtype)
-        for block in np.array_split(x, math.ceil(x.size / _BLOCK)):
-            # Hartley's transform is a rotation that needs no d×d matrix.
-            waves = np.fft.fft(
-                rng.standard_normal(block.shape, np.float32) * deviations, norm="ortho"
-            )
-            block[:] = (waves.real - waves.imag + mean) * signs
-        return x.reshape(self.shape)
+        if self.filled == 1:
+            return _made_up(self, Device(), dtype)
+        x = require("scipy.sparse", "bench").random_array(
+            self.shape, density=self.filled, format="csr", dtype=dtype, rng=np.random.default_rng(0)
+        )
+        x.data *= ((1 + x.indices) ** (-self.decay / 2)).astype(dtype)
+        return x
 
     def exact_variances(self, x: Any) -> np.ndarray:
-        """The leading variances of `x`, by NumPy and SciPy in float64."""
-        if self.kernel or self.filled < 1:
-            return _iterated_variances(self, x.astype(np.float64))
-        if x.ndim > 2:
-            return np.stack([self.exact_variances(problem) for problem in x])
-        mean, is_wide = x.mean(axis=0, dtype=np.float64), x.shape[1] > x.shape[0]
-        parts = math.ceil(x.size / (4 * _BLOCK))
-        if is_wide:
-            pairs = zip(np.array_split(x, parts, axis=1), np.array_split(mean, parts), strict=True)
-            blocks = ((block - centre).T for block, centre in pairs)
-        else:
-            blocks = (block - mean for block in np.array_split(x, parts))
-        scatter = functools.reduce(np.add, (block.T @ block for block in blocks))
-        values = np.linalg.eigvalsh(scatter)[::-1] / (x.shape[0] - 1)
-        if self.k >= 1:
-            return values[: int(self.k)]
-        return values[: np.searchsorted(values.cumsum(), self.k * values.sum()) + 1]
+        """The leading variances of the NumPy or SciPy array `x`, in float64, of shape (..., k)."""
+        return reference_for(self, x, x.dtype.name).variances
+
+
+def made_on(device: Device, workload: Workload, dtype: str) -> Any:
+    """The data on a device. Dense made-up data never passes through the host."""
+    if workload.data is None and workload.filled == 1:
+        return _made_up(workload, device, dtype)
+    return device.put(workload.make(host_dtype(dtype)), dtype)
+
+
+def host_dtype(dtype: str) -> str:
+    """NumPy lacks bfloat16, so each library rounds float32 data itself."""
+    return "float64" if dtype == "float64" else "float32"
+
+
+def _made_up(workload: Workload, device: Device, dtype: str) -> Any:
+    rng, d = np.random.default_rng(0), workload.shape[-1]
+    deviations = rng.permutation(np.arange(1, d + 1) ** (-workload.decay / 2))
+    signs, mean = rng.choice([-1, 1], d), rng.normal(size=d) * np.sqrt(np.mean(deviations**2))
+    signs[: workload.outliers] *= _OUTLIER_SIZE
+    deviations, signs, mean = (device.put(a, "float32") for a in (deviations, signs, mean))
+    xp, n, rows = array_namespace(mean), math.prod(workload.shape[:-1]), math.ceil(_BLOCK / d)
+
+    def block(start: int) -> Any:
+        noise = device.normal((min(rows, n - start), d), seed=start + 1)
+        # Hartley's transform is a rotation that needs no d×d matrix.
+        waves = xp.fft.fft(xp.astype(noise * deviations, xp.complex64), norm="ortho")
+        return device.cast((xp.real(waves) - xp.imag(waves) + mean) * signs, dtype)
+
+    return xp.reshape(xp.concat([block(start) for start in range(0, n, rows)]), workload.shape)
+
+
+def reference_for(workload: Workload, x: Any, dtype: str) -> Reference:
+    if not workload.kernel and workload.filled == 1:
+        return dense_reference(x, workload.k, dtype)
+    variances = _iterated_variances(workload, x.astype(np.float64))
+    # These have columns of like size, so every direction has the floor of the first.
+    return Reference(variances, np.full_like(variances, np.inf), min(x.shape))
 
 
 def _iterated_variances(workload: Workload, x: Any) -> np.ndarray:
@@ -119,23 +146,6 @@ def _iterated_variances(workload: Workload, x: Any) -> np.ndarray:
 
 def kernel_gamma(x: np.ndarray) -> float:
     return 1 / float(x.var(axis=0, ddof=1, dtype=np.float64).sum())
-
-
-def is_accurate(variances: np.ndarray, exact: np.ndarray, rank: int, dtype: str) -> bool:
-    """Whether the singular values meet the contract, with the floor of columns of like size."""
-    count = min(variances.shape[-1], exact.shape[-1])
-    found, true = (np.sqrt(a[..., :count].clip(0), dtype=np.float64) for a in (variances, exact))
-    epsilon = np.finfo(np.float64 if dtype == "float64" else np.float32).eps
-    floor = _FLOOR_ROUNDINGS * max(1, math.sqrt(rank / _FLOOR_RANK)) * epsilon * true[..., :1]
-    return bool(np.all(abs(found - true) <= _TOLERANCE / 2 * true + floor))
-
-
-def worst_error(variances: np.ndarray, exact: np.ndarray) -> float:
-    """The largest relative error, among variances that the float64 reference resolves."""
-    count = min(variances.shape[-1], exact.shape[-1])
-    variances, exact = variances[..., :count], exact[..., :count]
-    resolved = exact > 1e-10 * exact[..., :1]
-    return float(np.max(abs(variances - exact)[resolved] / exact[resolved], initial=0))
 
 
 WORKLOADS = {
@@ -163,8 +173,13 @@ QUICK = [
     Workload("wide", (500, 20_000), 20),
 ]
 ON_GPU = [
-    Workload("tall", (1_000_000, 1024), 64),
-    Workload("square", (20_000, 4096), 50),
+    Workload("tall", (500_000, 1024), 64),
+    Workload("hidden", (131_072, 2048), 128, dtype="bfloat16"),
+    dataclasses.replace(WORKLOADS["embeddings"], dtype="float16"),
+    WORKLOADS["thin"],
+    WORKLOADS["large"],
     WORKLOADS["genes"],
     WORKLOADS["stack"],
+    Workload("whiten", (200_000, 768), 768),
+    Workload("massive columns", (40_000, 768), 200, outliers=3),
 ]
