@@ -88,7 +88,7 @@ def test_each_route_is_turned_off_for_its_own_row_alone(monkeypatch):
 @pytest.mark.parametrize("backend", ["numpy", "torch", "jax"])
 def test_dearer_peers_join_until_one_is_accurate(backend):
     rng = np.random.default_rng(0)
-    x = rng.normal(size=(600, 6)).astype(np.float32)
+    x = rng.normal(100, size=(600, 6)).astype(np.float32)
     x[:, 3] *= 1e-4
     x[:, 2] = x[:, 1]
     report = bench.run(
