@@ -9,9 +9,32 @@ nox.options.default_venv_backend = "venv"
 nox.options.reuse_venv = "yes"
 
 TORCH = "torch==2.13.0"
+REAL_DATA = ["platformdirs", "transformers"]
 # Each test process takes a core, so their libraries get one thread each.
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 FIT = "import anypca; print(anypca.fit([[1, 2], [3, 5], [4, 4]]))"
+
+# The extras whose oldest versions are tested. torch's is a download of gigabytes.
+OLDEST_EXTRAS = ["dask", "frames", "jax", "plot", "save", "sklearn"]
+# Between them these use each extra, and each part of the core.
+OLDEST_TESTS = [
+    "tests/test_axes.py",
+    "tests/test_cupy.py::test_what_a_model_does",
+    "tests/test_estimators.py",
+    "tests/test_frames.py",
+    "tests/test_known_values.py",
+    "tests/test_options.py",
+    "tests/test_plots.py",
+    "tests/test_rotation.py",
+    "tests/test_saving.py",
+    "tests/test_sparse.py",
+    "tests/test_streams.py",
+]
+# JAX compiles each shape, so it gets only a few.
+OLDEST_JAX_TESTS = [
+    "tests/test_pytrees.py",
+    "tests/test_options.py::test_attention_mask_as_weights",
+]
 
 
 @nox.session
@@ -35,6 +58,19 @@ def tests(session):
     session.run("pytest", "benchmarks", "--small", "--benchmark-disable", "-q", env=ONE_THREAD)
 
 
+@nox.session
+def oldest(session):
+    """A quick part of the tests, on the oldest versions that pyproject.toml allows."""
+    project = nox.project.load_toml("pyproject.toml")["project"]
+    floors = list(project["dependencies"])
+    for extra in OLDEST_EXTRAS:
+        floors += project["optional-dependencies"][extra]
+    pins = [floor.replace(">=", "==") for floor in floors]
+    session.install("--no-compile", *pins, "pandas", "polars", "pyarrow", "pytest")
+    session.run("pytest", "-q", *OLDEST_TESTS, "-k", "not (torch or strict or jax)", env=ONE_THREAD)
+    session.run("pytest", "-q", *OLDEST_JAX_TESTS, "--backend", "jax", env=ONE_THREAD)
+
+
 @nox.session(reuse_venv=False)
 def wheel(session):
     """The built wheel, with no extras, outside the checkout."""
@@ -46,9 +82,23 @@ def wheel(session):
 
 
 @nox.session(default=False)
+def search(session):
+    """The long search for inputs that break the contract."""
+    session.install(TORCH, "-e", ".[test]")
+    session.run("pytest", "tests/test_search.py", "--long", *session.posargs)
+
+
+@nox.session(default=False)
 def benchmarks(session):
     session.install(TORCH, "dask-ml", "-e", ".[test]")
     session.run("pytest", "benchmarks", *session.posargs)
+
+
+@nox.session(default=False)
+def real(session):
+    """The race on real data, which is made from public models at the first run."""
+    session.install(TORCH, *REAL_DATA, "-e", ".[test]")
+    session.run("python", "benchmarks/real.py", *session.posargs)
 
 
 @nox.session(default=False)

@@ -132,7 +132,8 @@ def biplot(
     ax.set_xlim(min(-1.05 * radius, *ends), max(1.05 * radius, *ends))
     ax.set(ylim=(-1.05 * radius, 1.05 * radius), aspect="equal")
     scale = (lambda score: score / stretch, lambda loading: loading * stretch)
-    for axis in (ax.secondary_xaxis("top", scale), ax.secondary_yaxis("right", scale)):
+    top = ax.secondary_xaxis("top", functions=scale)
+    for axis in (top, ax.secondary_yaxis("right", functions=scale)):
         axis.tick_params(colors=_GREY, labelsize="small")
     _draw_arrows(ax, tips, labels, 0.075 * radius)
     return ax

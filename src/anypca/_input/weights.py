@@ -81,7 +81,8 @@ def _facts(values: Array, dtype: DType) -> tuple[Array, Array, Array]:
     counts = ops.reduce_blocks(
         lambda part: ops.column_sums(ops.cast(part, ops.wide)), [values], rows
     )
-    smallest, used = (ops.cast(a, ops.wide) for a in (xp.min(values), xp.count_nonzero(values)))
+    used = xp.asarray(xp.count_nonzero(values))  # Before 2.3, NumPy gives a Python int.
+    smallest, used = (ops.cast(a, ops.wide) for a in (xp.min(values), used))
     facts = xp.stack([smallest, xp.min(counts), xp.max(counts), used])
     return ops.cast(values, dtype), ops.cast(counts, dtype), ops.stop_gradient(facts)
 
