@@ -1,7 +1,7 @@
 """The objects in the archives of saved/, and what a program might ask of each.
 
 Run with a release on the path, this writes that release's archive: each object as a pickle, and
-as a file if it can be one, with the release's own answers. It uses only what 0.1.0 has.
+as a file if it can be one, with the release's own answers.
 
     python tests/saved_cases.py tests/saved/<release>.zip
 """
@@ -131,6 +131,15 @@ MODELS = {
     "moments-torch-double": (lambda x: tensor(x, np.float64), unequal_moments),
     "moments-jax": (jax_array, unequal_moments),
 }
+if hasattr(anypca, "restore"):  # These came with format 2.
+    MODELS |= {
+        "rotation": (frame, lambda x: anypca.fit(x, 3).rotate("promax")),
+        "moments-stack": (stack, lambda x: anypca.moments(x, stacked=True)),
+        "model-axes": (
+            lambda x: x.reshape(20, 2, 5),
+            lambda x: anypca.fit(x, 3, feature_axis=(1, 2)),
+        ),
+    }
 ESTIMATORS = {
     "pca": (frame, lambda x: estimator("PCA", 3).fit(x)),
     "pca-white": (single, lambda x: estimator("PCA", 3, whiten=True).fit(x)),
@@ -190,11 +199,17 @@ def _answers(saved, x):
     if isinstance(saved, anypca.Moments):
         yield "covariance", saved.covariance()
         yield "scores", saved.fit(2, standardize=True).transform(x)
-        yield "added", (saved + anypca.moments(x[:38])).covariance()
+        yield "added", (saved + _more_moments(x)).covariance()
     elif callable(saved):
         yield from _layer_answers(saved, x)
     else:
         yield from _map_answers(saved, x)
+
+
+def _more_moments(x):
+    if x.ndim > 2:
+        return anypca.moments(x[:, :7], stacked=True)
+    return anypca.moments(x[:38])
 
 
 def _map_answers(saved, x):
@@ -247,7 +262,7 @@ def write_archive(path):
             np.savez(file := io.BytesIO(), **answers(saved, x))
             archive.writestr(f"{name}.npz", file.getvalue())
 
-        # The loose files of format 1 are older than the archives.
+        # These files of format 1 lie beside the archives.
         for loose in sorted(Path(__file__).parent.glob("saved/format1-kernel-*")):
             x = FRAME.astype(loose.stem.rpartition("-")[2])
             np.savez(file := io.BytesIO(), **answers(anypca.load(loose), x))

@@ -18,7 +18,7 @@ import pytest
 from oracle import everyday
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
-from saved_cases import CASES, FRAME, LAYERS, MODELS, WIDE, answers
+from saved_cases import CASES, FRAME, LAYERS, WIDE, answers
 from saved_cases import X as ROWS
 
 import anypca
@@ -33,7 +33,18 @@ KINDS = {
     "kernel": lambda x: anypca.fit_kernel(x, 3, gamma=0.05),
     "moments": lambda x: anypca.moments(x),
 }
-ARCHIVES = ["0.1.0"]  # Written by saved_cases.py.
+
+
+def cases_stored_as(*suffixes):
+    """Pairs of an archive, as saved_cases.py writes them, and a case in it."""
+    for path in sorted(SAVED.glob("*.zip")):
+        with zipfile.ZipFile(path) as archive:
+            members = map(Path, archive.namelist())
+        yield from ((path.stem, member.stem) for member in members if member.suffix in suffixes)
+
+
+PICKLES = list(cases_stored_as(".pickle", ".pt"))
+FILES = list(cases_stored_as(".safetensors"))
 
 
 def results(saved, x):
@@ -98,21 +109,19 @@ def private_names(contents):
     return [text for text in texts if text.startswith("anypca") and "._" in text]
 
 
-@pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize("release", ARCHIVES)
+@pytest.mark.parametrize(("release", "name"), PICKLES)
 def test_stored_pickles_answer_as_they_did(release, name):
     assert_answers_as_stored(unpickled(release, name), release, name)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [name for release, name in PICKLES if release == "0.1.0"])
 def test_old_pickles_are_stored_again_under_public_names(name):
     contents = pickle.dumps(unpickled("0.1.0", name))
     assert not private_names(contents)
     assert_answers_as_stored(pickle.loads(contents), "0.1.0", name)
 
 
-@pytest.mark.parametrize("name", MODELS)
-@pytest.mark.parametrize("release", ARCHIVES)
+@pytest.mark.parametrize(("release", "name"), FILES)
 def test_stored_files_answer_as_they_did(release, name, tmp_path):
     (tmp_path / "file").write_bytes(stored(release, f"{name}.safetensors").read())
     like = CASES[name][0](ROWS) if name.endswith(("torch", "jax")) else None
@@ -174,6 +183,11 @@ def test_the_schema_holds_every_attribute():
         else:
             attributes = set(vars(kind.cls()))
         assert attributes == {*kind.table.values(), *written_out.get(name, ())}, name
+    # These are written out. What they leave is `is_moderate`, a hint, and `rounding`, once judged.
+    summary = anypca.moments(X.astype(np.float32)).summary
+    assert set(vars(summary)) == {"high", "low"}
+    assert set(vars(summary.high)) == {*schema._STATISTICS.values(), "scatter", "is_moderate"}
+    assert set(vars(summary.high.scatter)) == {"matrix", "rounding"}
 
 
 @pytest.mark.only("numpy", "torch", "jax", "cupy")
