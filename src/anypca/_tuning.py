@@ -98,6 +98,10 @@ USUAL_PASSES_FOR_FRACTION = 12
 USUAL_FILTER_STEPS = 14
 # It is tried where all the eigenpairs would cost this many, as it may have to give up.
 WORTHWHILE_FILTER_STEPS = 24
+# The derivative of a direction takes about this many passes of conjugate gradients.
+USUAL_GRADIENT_PASSES = 20
+# With this share of the components kept, XᵀX is cheaper to differentiate than thin products.
+FORMED_SCATTER_SHARE = 1 / 5
 # A stored entry of a sparse matrix costs about as much as this many entries of a dense one.
 SPARSE_ENTRY_COST = 25
 # Fetching or computing again an entry that is not in memory.

@@ -1,6 +1,6 @@
 """The only part of the core that names an array library."""
 
-from anypca._backend.dispatch import backend_of, is_array, is_plain_array, step
+from anypca._backend.dispatch import backend_of, is_array, is_plain_array, opaque, step
 from anypca._backend.portable import Array, Backend, DType
 from anypca._backend.trees import Tree, map_arrays, static
 
@@ -13,6 +13,7 @@ __all__ = [
     "is_array",
     "is_plain_array",
     "map_arrays",
+    "opaque",
     "static",
     "step",
 ]

@@ -77,3 +77,18 @@ def step(function: Callable[P, R]) -> Callable[P, R]:
         return backend_of(args[0]).run(function, args, kwargs)
 
     return run
+
+
+def opaque(function: Callable[P, R]) -> Callable[P, R]:
+    """Mark a call that reads values, so that `torch.compile` runs it eagerly, as one step."""
+    hidden: list[Callable[P, R]] = []
+
+    @functools.wraps(function)
+    def run(*args: P.args, **kwargs: P.kwargs) -> R:
+        if "torch._dynamo" not in sys.modules:  # It is slow to import, and nothing is compiling.
+            return function(*args, **kwargs)
+        if not hidden:
+            hidden.append(sys.modules["torch"].compiler.disable(function))
+        return hidden[0](*args, **kwargs)
+
+    return run

@@ -16,7 +16,8 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from anypca import _tuning
 from anypca._backend.portable import (
-    FIRST_ORDER_ONLY,
+    HIGHEST_ORDER,
+    SECOND_ORDER_ONLY,
     Array,
     Backend,
     DType,
@@ -178,16 +179,32 @@ class JaxBackend(Backend):
     def stop_gradient(self, a: Array) -> Array:
         return lax.stop_gradient(a)
 
-    def differentiable(self, plain: Callable[..., T], ruled: Callable[..., T], *inputs: Array) -> T:
+    def differentiable(self, plain: Callable[..., T], ruled: Callable[..., T], *inputs: Any) -> T:
         # Traced code cannot know whether it will be differentiated later, so JAX gets both.
-        function = jax.custom_jvp(plain)
+        arrays, with_inputs = _arrays_of(inputs)
+        with_results: list[Callable[[list[Array]], T]] = []
 
-        @function.defjvp
-        def _(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> Any:
+        def run(route: Callable[..., T], *arrays: Array) -> list[Array]:
             with self.session():
-                return jax.jvp(ruled, _first_order(primals), tangents)
+                results, rebuild = _arrays_of(route(*with_inputs(arrays)))
+            with_results.append(rebuild)
+            return results
 
-        return function(*inputs)
+        function = jax.custom_jvp(lambda *arrays: run(plain, *arrays))
+        function.defjvp(functools.partial(jax.jvp, functools.partial(run, ruled)))
+        results = function(*arrays)
+        return with_results[0](results)
+
+    def self_adjoint(
+        self, function: Callable[[T, Array], Array], constants: T, rows: Array
+    ) -> Array:
+        # JAX uses the matrix only for its derivative, so any constant one can stand for it.
+        return lax.custom_linear_solve(
+            lambda b: b, rows, lambda _, b: function(constants, b), symmetric=True
+        )
+
+    def up_to_second_order(self, a: Array) -> Array:
+        return a + _vanishing(0, a)
 
     def reduce_blocks(
         self,
@@ -263,15 +280,30 @@ def _(size: int, is_batched: Any, flags: Array) -> tuple[Array, bool]:
     return _all(flags), False
 
 
-@jax.custom_jvp
-def _first_order(primals: T) -> T:
-    """The identity. It is used inside the derivative rule, so only a second derivative sees it."""
-    return primals
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _vanishing(order: int, a: Array) -> Array:
+    """Zeros, as the derivative of this order of a function whose third derivative raises."""
+    return jnp.zeros_like(a)
 
 
-@_first_order.defjvp
-def _(primals: Any, tangents: Any) -> Any:
-    raise NotImplementedError(FIRST_ORDER_ONLY)
+@_vanishing.defjvp
+def _(order: int, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    if order == HIGHEST_ORDER:
+        raise NotImplementedError(SECOND_ORDER_ONLY)
+    return _vanishing(order, *primals), tangents[0] * _vanishing(order + 1, *primals)
+
+
+def _arrays_of(tree: T) -> tuple[list[Array], Callable[[Sequence[Array]], T]]:
+    """The arrays in a tree, and a function that puts others in their places."""
+    leaves, structure = jax.tree.flatten(tree)
+    places = [i for i, leaf in enumerate(leaves) if _is_array(leaf)]
+    others = [None if _is_array(leaf) else leaf for leaf in leaves]
+
+    def rebuild(arrays: Sequence[Array]) -> T:
+        given = dict(zip(places, arrays, strict=True))
+        return jax.tree.unflatten(structure, [given.get(i, a) for i, a in enumerate(others)])
+
+    return [leaves[i] for i in places], rebuild
 
 
 def _is_array(leaf: object) -> bool:

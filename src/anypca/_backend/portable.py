@@ -22,7 +22,8 @@ ROUNDED_TERMS = 1024  # Tensor cores truncate, so their sums fall short in propo
 MOST_PANELS = 4  # More would save few operations, and read the data more often.
 PROBE = 1 + 2.0**-16  # float32 holds this, and TF32 does not.
 ELEVEN_BITS = -(2**13)  # A mask for the bits of a float32.
-FIRST_ORDER_ONLY = "a fit has first derivatives only; stop its gradient to differentiate twice"
+HIGHEST_ORDER = 2
+SECOND_ORDER_ONLY = "a fit has first and second derivatives only; stop its gradient to go further"
 
 
 def add(first: Any, second: Any) -> Any:
@@ -223,10 +224,23 @@ class Backend:
     def stop_gradient(self, a: Array) -> Array:
         return a
 
-    def differentiable(self, plain: Callable[..., T], ruled: Callable[..., T], *inputs: Array) -> T:
-        """For inputs that may be differentiated: `ruled(*inputs)`, or the equal but cheaper
+    def differentiable(self, plain: Callable[..., T], ruled: Callable[..., T], *inputs: Any) -> T:
+        """For trees that may be differentiated: `ruled(*inputs)`, or the equal but cheaper
         `plain(*inputs)` if it turns out that they are not."""
         return ruled(*inputs)
+
+    def self_adjoint(
+        self, function: Callable[[T, Array], Array], constants: T, rows: Array
+    ) -> Array:
+        """`function(constants, rows)`, which is linear in the rows and is its own transpose.
+
+        Its derivatives are further calls, so it may iterate. The constants get none.
+        """
+        return function(constants, rows)
+
+    def up_to_second_order(self, a: Array) -> Array:
+        """`a`, through which a third derivative raises."""
+        return a
 
     # Loops over row blocks
 

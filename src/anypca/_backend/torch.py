@@ -13,7 +13,8 @@ from torch.autograd import forward_ad
 
 from anypca import _tuning
 from anypca._backend.portable import ELEVEN_BITS, Array, Backend, DType, has_rows
-from anypca._backend.torch_order import FirstOrder
+from anypca._backend.torch_order import SelfAdjoint, vanishing
+from anypca._backend.trees import map_arrays
 
 T = TypeVar("T")
 
@@ -96,8 +97,21 @@ class TorchBackend(Backend):
     def may_differentiate(self, a: Array) -> bool:
         return isinstance(a, torch.Tensor) and _carries_gradient(a)
 
-    def differentiable(self, plain: Callable[..., T], ruled: Callable[..., T], *inputs: Array) -> T:
-        return ruled(*(FirstOrder.apply(a) if _carries_gradient(a) else a for a in inputs))
+    def self_adjoint(
+        self, function: Callable[[T, Array], Array], constants: T, rows: Array
+    ) -> Array:
+        # `torch.func` needs to see every tensor as an argument.
+        tensors: list[Array] = []
+        map_arrays(tensors.append, constants)
+
+        def of_tensors(rows: Array, *tensors: Array) -> Array:
+            rest = iter(tensors)
+            return function(map_arrays(lambda _: next(rest), constants), rows)
+
+        return SelfAdjoint.apply(of_tensors, rows, *tensors)
+
+    def up_to_second_order(self, a: Array) -> Array:
+        return a + vanishing(a)
 
     def blocks(self, operands: Sequence[Array], rows: int) -> list[Callable[[], list[Array]]]:
         if not getattr(operands[0], "requires_grad", False):

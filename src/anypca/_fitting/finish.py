@@ -42,19 +42,16 @@ def finish(solution: Solution, centring: Centring, method: str, plan: Plan) -> M
 @step
 def _arrays(solution: Solution, centring: Centring) -> dict[str, Array]:
     ops, dtype, count = solution.ops, centring.mean.dtype, solution.vectors.shape[-2]
-    vectors, ties = ops.cast(solution.vectors, dtype), solution.ties
+    vectors = ops.cast(solution.vectors, dtype)
     roots = _padded(ops.cast(root(solution.values), dtype), count)
     norm = (centring.size * centring.count**0.5)[..., 0]
     # Under tracing a NaN in the data cannot raise, so it is spread to the whole result.
     signs = leading_signs(vectors) + 0 * ops.stop_gradient(centring.size)
-    if ties is not None:
-        ties = signs * _padded(_padded(ops.cast(ties, dtype), count).mT, count).mT * signs.mT
     return {
         "components": signs * vectors,
         "singular_values": norm * roots,
         "total_norm": norm[..., 0],
         "leftover_norm": (norm * ops.cast(root(solution.leftover), dtype))[..., 0],
-        "ties": ties,
         "column_sizes": centring.column_sizes[..., 0, :]
         / nonzero(ops.stop_gradient(roots[..., :1])),
         "mean": centring.mean[..., 0, :],

@@ -1,80 +1,119 @@
-"""A fit that carries gradients: solved with them stopped, and then given their effect."""
+"""A fit that carries gradients: made with them stopped, and then given their effect."""
 
 import dataclasses
+import math
 from collections.abc import Callable
-from typing import Any
 
-from anypca._backend import Array, is_array, map_arrays
+from anypca import _tuning
+from anypca._backend import Array, is_array, map_arrays, step
+from anypca._contract import Tolerance
 from anypca._data.rows import Rows
-from anypca._data.statistics import statistics_about
-from anypca._fitting.finish import finish
-from anypca._fitting.pipeline import Refusal, centred, fit_source, prepare, solve
+from anypca._fitting.live import Live, live_statistics
 from anypca._fitting.plan import Plan
-from anypca._linalg.derivative import perturbation
+from anypca._linalg.basics import nonzero
+from anypca._linalg.derivative import Known, perturbation
 from anypca._model.model import Model
-from anypca._solvers.choice import check_size
+from anypca._solvers import choice, cost
 
-_FACTS = ("solver_code", "max_components", "floor", "epsilon")
+Fit = Callable[[Rows, Plan], Model]
+
+# A direction is right only to about the root of its variance's error, and a gradient needs it.
+_TIGHTER = 1e-4
 
 
-def fit_differentiably(rows: Rows, plan: Plan, refuse: Refusal) -> Model:
+def fit_differentiably(rows: Rows, plan: Plan, fit: Fit) -> Model:
+    """The model of `fit`, with derivatives by the rows, their weights, a centre and a scale."""
+
+    def plain(rows: Rows, center: Array, scale: Array) -> Model:
+        given = dataclasses.replace(plan, center=center, standardize=scale, n_samples=rows.count)
+        return fit(rows, given)
+
+    def ruled(rows: Rows, center: Array, scale: Array) -> Model:
+        frozen, *options = map_arrays(rows.ops.stop_gradient, (rows, center, scale))
+        fixed = dataclasses.replace(
+            plan, center=options[0], standardize=options[1], n_samples=frozen.count
+        )
+        return _with_derivatives(_fit_for_gradient(frozen, fixed, fit), rows, center, scale)
+
+    return rows.ops.differentiable(plain, ruled, rows, plan.center, plan.standardize)
+
+
+def _fit_for_gradient(rows: Rows, plan: Plan, fit: Fit) -> tuple[Model, Known]:
+    """The model, and the eigenpairs from which its derivatives follow most cheaply."""
     ops = rows.ops
-    inputs = (rows.x, rows.weights, rows.count, plan.center, plan.standardize)
-    is_traced = any(ops.is_traced(ops.stop_gradient(a)) for a in filter(is_array, inputs))
-    if is_traced:
-        plan.request.check_fixed_count("under tracing")
-    # Both routes must give the same tree, so what may differ between them is set afterwards.
-    facts: list[dict[str, Any]] = []
+    if plan.request.fraction or plan.request.is_mle:
+        plan = _with_count(plan, fit(rows, plan).n_components)
+    count, goal, method = plan.n_components, plan.goal, plan.request.solver
+    inputs = (rows.x, rows.weights, plan.center, plan.standardize)
+    can_loop = ops.loops_when_traced or not any(map(ops.is_traced, inputs))
+    if method == "auto":
+        method = choice.first_method(rows, goal, can_loop)
 
-    def route(method: Callable[..., Model]) -> Callable[..., Model]:
-        def run(*arrays: Array) -> Model:
-            rest = iter(arrays)
-            x, weights, count, center, scale = (next(rest) if is_array(a) else a for a in inputs)
-            live = dataclasses.replace(plan, center=center, standardize=scale, n_samples=count)
-            model = method(
-                rows._replace(x=x, weights=weights, count=count), live, refuse, is_traced
-            )
-            facts.append({name: getattr(model, name) for name in _FACTS})
-            return model._replace(count=None, **dict.fromkeys(_FACTS))
+    if method == "randomized":
+        tolerance = goal.tolerance._replace(relative=_TIGHTER * goal.tolerance.relative)
+        plan = dataclasses.replace(plan, goal=goal._replace(tolerance=tolerance))
+    elif count < goal.rank and (not can_loop or _whole_pays(rows, count)):
+        plan = _with_count(plan, goal.rank)
+        # The caller asked for none of the others, so no warning may be about them.
+        plan = dataclasses.replace(plan, goal=plan.goal._replace(may_change_method=True))
+    model = fit(rows, plan)
+    return model.truncate(count), _known(model, goal.tolerance, model.n_components >= goal.rank)
 
-        return run
 
-    model = ops.differentiable(route(fit_source), route(_fit_perturbed), *filter(is_array, inputs))
+def _with_count(plan: Plan, count: int) -> Plan:
+    request = dataclasses.replace(plan.request, n_components=count)
+    goal = plan.goal.with_count(min(count, plan.goal.rank))
+    return dataclasses.replace(plan, request=request, goal=goal, n_components=count)
+
+
+def _whole_pays(rows: Rows, count: int) -> bool:
+    """Whether a direct method's other eigenpairs cost less than iterating in their place."""
+    *stack, n, d = rows.shape
+    profile, problems, short = rows.ops.profile, math.prod(stack), min(n, d)
+    if count > cost.most_worth_filtering(profile, (*stack, short, short)):
+        return True  # They are found anyway.
+    one_pass = problems * n * d * (4 * count + profile.entry_cost) + profile.step_cost
+    return problems * profile.eigh_cost(short) <= _tuning.USUAL_GRADIENT_PASSES * one_pass
+
+
+@step
+def _known(model: Model, tolerance: Tolerance, is_whole: bool) -> Known:
+    roots = model.singular_values / nonzero(model.total_norm)[..., None]
+    sizes = (model.column_sizes * roots[..., :1])[..., None, :]
+    slacks = tolerance._replace(column_sizes=sizes).slack(roots**2, model.components)
+    return Known(values=roots**2, vectors=model.components, slacks=slacks, is_whole=is_whole)
+
+
+def _with_derivatives(fitted: tuple[Model, Known], rows: Rows, *options: Array) -> Model:
+    model, known = fitted
+    live = live_statistics(model, rows, *options)
+    n, d = rows.shape[-2:]
+    is_formed = rows.filled is None and known.is_whole and d <= n
+    is_formed &= model.n_components >= _tuning.FORMED_SCATTER_SHARE * d
     count = rows.count[..., 0, 0] if is_array(rows.count) else rows.count
-    return model._replace(**facts[0], count=count)
+    return model._replace(**_perturbed(model, known, live, is_formed), count=count)
 
 
-def _fit_perturbed(rows: Rows, plan: Plan, refuse: Refusal, is_traced: bool) -> Model:
-    ops, goal = rows.ops, plan.goal
-    check_size("svd", rows.shape[-2], rows.shape[-1], goal.rank)
-    frozen, center, scale = map_arrays(ops.stop_gradient, (rows, plan.center, plan.standardize))
-    # A component's derivative has a term for each of the others, so all are solved for.
-    whole_plan = dataclasses.replace(
-        plan,
-        goal=goal.with_count(goal.rank),
-        center=center,
-        standardize=scale,
-        n_samples=frozen.count,
-    )
-    operator, centring, method = prepare(frozen, whole_plan, refuse, is_traced)
-    whole, method = solve(operator, centring, method, whole_plan.goal)
-    whole = map_arrays(lambda a: ops.cast(a, rows.dtype), whole)
-    count = goal.count_among(whole.values)
+@step
+def _perturbed(model: Model, known: Known, live: Live, is_formed: bool) -> dict[str, Array]:
+    xp, count = model.ops.xp, model.n_components
+    operator = live.scatter.formed() if is_formed else live.scatter
+    growth, turn, ties = perturbation(known, count, operator)
 
-    statistics = statistics_about(rows, centring.terms.shift, centring.terms.unit)
-    operator, centring = centred(
-        rows, statistics._replace(is_moderate=centring.terms.unit is None), plan
-    )
-    vectors = whole.vectors[..., :count, :]
-    growth, turn, ties = perturbation(
-        operator.product(vectors), whole.values, whole.vectors, goal.tolerance
-    )
-    is_left = ops.cast(ops.arange(whole.values.shape[-1]) >= count, rows.dtype)
-    leftover = ops.xp.sum(is_left * whole.values, axis=-1, keepdims=True)
-    solution = whole._replace(
-        values=whole.values[..., :count] + growth,
-        vectors=vectors + turn,
-        leftover=leftover - ops.xp.sum(growth, axis=-1, keepdims=True),
-        ties=ties,
-    )
-    return finish(solution, centring, method, plan)
+    def grown(norm: Array, growth: Array, is_null: Array) -> Array:
+        """A norm whose square grows by this share of the total. A root has no slope at 0."""
+        share = xp.where(is_null, 1.0, norm / nonzero(model.total_norm)[..., None]) ** 2
+        return norm * xp.sqrt(1 + xp.where(is_null, 0.0, growth) / nonzero(share))
+
+    total_growth, leftover = live.total_growth[..., None], model.leftover_norm[..., None]
+    is_spent = leftover <= model._floor_of(0 * leftover)
+    leftover = grown(leftover, total_growth - xp.sum(growth, axis=-1, keepdims=True), is_spent)
+    return {
+        "mean": live.mean,
+        "scale": live.scale,
+        "components": model.components + turn,
+        "singular_values": grown(model.singular_values, growth, model._is_null()),
+        "total_norm": model.total_norm * xp.sqrt(1 + live.total_growth),
+        "leftover_norm": leftover[..., 0],
+        "ties": ties / (1 + total_growth[..., None]),
+    }

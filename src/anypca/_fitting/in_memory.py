@@ -1,6 +1,7 @@
 """Fitting rows in memory: with gradients if they are wanted, and a large stack in parts."""
 
 import dataclasses
+import functools
 import math
 import operator
 
@@ -15,10 +16,15 @@ _WORKING_BYTES = 8  # For each entry of a part of a stack.
 
 
 def fit_rows(rows: Rows, plan: Plan, refuse: Refusal) -> Model:
+    inputs = (rows.x, rows.weights, plan.center, plan.standardize)
+    if any(map(rows.ops.may_differentiate, inputs)):
+        return fit_differentiably(rows, plan, functools.partial(_fit_plainly, refuse=refuse))
+    return _fit_plainly(rows, plan, refuse)
+
+
+def _fit_plainly(rows: Rows, plan: Plan, refuse: Refusal) -> Model:
     ops = rows.ops
     inputs = (rows.x, rows.weights, plan.center, plan.standardize)
-    if any(map(ops.may_differentiate, inputs)):
-        return fit_differentiably(rows, plan, refuse)
     is_traced = any(map(ops.is_traced, inputs))
     if is_traced:
         plan.request.check_fixed_count("under tracing")

@@ -3,12 +3,12 @@
 import functools
 import math
 
-from anypca._backend import Array, Backend, Tree, step
+from anypca._backend import Array, Backend, Tree, map_arrays, step
 from anypca._contract import MATRIX_LIMIT, Tolerance
 from anypca._kernel.expansion import ROUNDINGS, Expansion, roots_and_gains
 from anypca._kernel.functions import Kernel
 from anypca._linalg.basics import diagonal, length, nonzero
-from anypca._linalg.derivative import perturbation
+from anypca._linalg.derivative import Known, perturbation
 from anypca._linalg.eigen import eigh
 from anypca._solvers import randomized
 from anypca._solvers.problem import Goal
@@ -99,16 +99,26 @@ def solve(operator: Operator, goal: Goal) -> tuple[Expansion, str, Array]:
 
 
 def solve_with_gradient(operator: Operator, goal: Goal) -> tuple[Expansion, str, Array]:
-    """Solve with gradients stopped, then add their first-order effect."""
-    n = operator.x.shape[0]
+    """Solve with gradients stopped, then add their effect."""
+    ops, n = operator.ops, operator.x.shape[0]
     check_size(n, n)
-    values, vectors = _all_pairs(operator)
-    count = goal.count_among(values)
-    images = operator.product(vectors[:count, :])
-    tolerance = operator.tolerance(goal.tolerance.relative)
-    growth, turn, _ = perturbation(images, values, vectors, tolerance)
+    if operator.stored is None:  # A backward pass would keep all its blocks anyway.
+        operator = operator._replace(stored=operator.kernel.matrix(operator.x))
+    frozen = map_arrays(ops.stop_gradient, operator)
+    can_loop = ops.loops_when_traced or not ops.is_traced(frozen.means)
+    is_whole = not (can_loop and n > 400 and (goal.fraction or goal.count <= n // 12))
+    if is_whole:
+        values, vectors = _all_pairs(frozen)
+        count, solver, converged = goal.count_among(values), "gram", None
+    else:
+        found, solver, converged = solve(frozen, goal)
+        values, vectors = found.roots**2 / frozen.unit, found.roots[:, None] * found.coefficients
+        count = values.shape[0]
+    slacks = frozen.tolerance(goal.tolerance.relative).slack(values)
+    known = Known(values=values, vectors=vectors, slacks=slacks, is_whole=is_whole)
+    growth, turn, _ = perturbation(known, count, operator)
     values, vectors = values[:count] + growth, vectors[:count, :] + turn
-    return _expansion(operator, values, vectors, None, count), "gram", None
+    return _expansion(operator, values, vectors, None, count), solver, converged
 
 
 @step

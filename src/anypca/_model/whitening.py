@@ -146,6 +146,10 @@ def _matrices(model: Any, ridge: float, drop_null: bool, fuse: bool) -> tuple[Ar
         slopes = model.ties * live * live.mT / (shares + shares.mT)
         forward = forward - ops.matmul(slopes / nonzero(shares * shares.mT * total), components)
         backward = backward + ops.matmul(slopes * total, components)
+        # The second-order terms of the same powers.
+        relative = slopes / nonzero(shares)
+        bend = ops.matmul(ops.matmul(relative, relative), components)
+        forward, backward = forward + 3 * bend / (2 * roots), backward - bend * roots / 2
     if fuse:
         return ops.inner(components, forward), ops.inner(components, backward)
     return forward, backward

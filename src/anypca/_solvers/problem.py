@@ -82,7 +82,6 @@ class Solution(Tree):
     is_right: Array  # For each value, whether the contract is known to hold.
     leftover: Array  # The share that is not in `values`.
     leftover_error: Array
-    ties: Array | None = None  # See `perturbation`.
 
     def or_else(self, otherwise: Callable[[], "Solution"]) -> "Solution":
         """This solution if all of it is right."""
