@@ -5,6 +5,7 @@ import functools
 import math
 from typing import Any
 
+from anypca._backend import opaque
 from anypca._data.pooled import as_rows
 from anypca._data.rows import Rows
 from anypca._fitting.in_memory import fit_rows
@@ -19,6 +20,7 @@ from anypca._model.model import Model
 from anypca._solvers.choice import check_size
 
 
+@opaque
 def fit(
     x: Any,
     n_components: int | float | str | None = None,
@@ -83,6 +85,7 @@ def fit(
         )
 
 
+@opaque
 def fit_transform(
     x: Any, n_components: int | float | str | None = None, **options: Any
 ) -> tuple[Model, Any]:
@@ -92,6 +95,7 @@ def fit_transform(
     return model, model._transform(x, None, check=options.get("weights") is None)
 
 
+@opaque
 def whiten(
     x: Any,
     method: str = "zca",

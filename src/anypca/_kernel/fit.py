@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from anypca._backend import Array, backend_of, is_array, map_arrays, step
+from anypca._backend import Array, backend_of, is_array, map_arrays, opaque, step
 from anypca._contract import Tolerance, check_matrix_size, warn_unless
 from anypca._data.rows import Rows, subtract
 from anypca._data.statistics import Statistics, statistics_about
@@ -26,6 +26,7 @@ from anypca._model.spectrum import solver_code
 from anypca._solvers.problem import Goal
 
 
+@opaque
 def fit_kernel(
     x: Any,
     n_components: int | float | None = None,
