@@ -439,7 +439,7 @@ def test_iterated_scores_with_ties_among_the_discarded(lib, wide):
     if lib.name.startswith("jax") and wide:
         pytest.skip("another shape would be compiled again")
     x = TIED_TAIL.T.copy() if wide else TIED_TAIL
-    assert_two_derivatives(lib, iterated_scores, exact_scores, x, directions=2)
+    assert_two_derivatives(lib, iterated_scores, exact_scores, x, directions=2, nudge=1e-3)
 
 
 @pytest.mark.only("torch")

@@ -105,7 +105,7 @@ def _perturbed(model: Model, known: Known, live: Live, is_formed: bool) -> dict[
         share = xp.where(is_null, 1.0, norm / nonzero(model.total_norm)[..., None]) ** 2
         return norm * xp.sqrt(1 + xp.where(is_null, 0.0, growth) / nonzero(share))
 
-    total_growth, leftover = live.total_growth[..., None], model.leftover_norm[..., None]
+    total_growth, leftover = live.total_growth, model.leftover_norm[..., None]
     is_spent = leftover <= model._floor_of(0 * leftover)
     leftover = grown(leftover, total_growth - xp.sum(growth, axis=-1, keepdims=True), is_spent)
     return {
@@ -113,7 +113,7 @@ def _perturbed(model: Model, known: Known, live: Live, is_formed: bool) -> dict[
         "scale": live.scale,
         "components": model.components + turn,
         "singular_values": grown(model.singular_values, growth, model._is_null()),
-        "total_norm": model.total_norm * xp.sqrt(1 + live.total_growth),
+        "total_norm": model.total_norm * xp.sqrt(1 + total_growth)[..., 0],
         "leftover_norm": leftover[..., 0],
         "ties": ties / (1 + total_growth[..., None]),
     }

@@ -49,7 +49,7 @@ class Live(NamedTuple):
 
     mean: Array
     scale: Array
-    total_growth: Array  # Zero, with the derivatives of the scatter's trace.
+    total_growth: Array  # (..., 1): zero, with the derivatives of the scatter's trace.
     scatter: RowScatter
 
 
@@ -87,7 +87,7 @@ def live_statistics(model: Model, rows: Rows, center: Array, standardize: Array)
     return Live(
         mean=(mean + unit * change_in(centre))[..., 0, :],
         scale=(scale * stretch)[..., 0, :],
-        total_growth=change_in(ops.xp.sum(squares / stretch**2, axis=(-2, -1))),
+        total_growth=change_in(ops.xp.sum(squares / stretch**2, axis=-1)),
         scatter=RowScatter(centre=centre, stretch=stretch, block=block, shares=shares),
     )
 

@@ -236,7 +236,8 @@ class Model(Spectrum):
 
     def _noise_norm(self) -> Array:
         with self.ops.session():
-            return self.leftover_norm / math.sqrt(max(self.n_features - self.n_components, 1))
+            discarded = max(self.n_features - self.n_components, 1)
+            return (self.leftover_norm[..., None] / math.sqrt(discarded))[..., 0]
 
     def _is_null(self) -> Array:
         sizes = self.ops.xp.sum(abs(self.components) * self.column_sizes[..., None, :], axis=-1)

@@ -174,7 +174,8 @@ class Spectrum(Mapping):
             return self._deviation_of(norm) ** 2
 
     def _deviation_of(self, norm: Array) -> Array:
-        return norm / (self.count - self.ddof) ** 0.5
+        # With no axis, torch's forward mode would give float32 over a number a float64 tangent.
+        return (norm[..., None] / per_problem((self.count - self.ddof) ** 0.5))[..., 0]
 
     def _deviations(self) -> Array:
         """The standard deviation along each component, which is finite where its square is not."""
