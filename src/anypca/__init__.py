@@ -7,6 +7,7 @@ from anypca._contract import AccuracyWarning
 from anypca._fitting.fit import fit, fit_transform, whiten
 from anypca._fitting.moments import Moments, moments
 from anypca._fitting.stream import fit_stream
+from anypca._fitting.svd import svd
 from anypca._kernel.fit import fit_kernel
 from anypca._kernel.model import KernelModel
 from anypca._model.model import Model
@@ -29,6 +30,7 @@ __all__ = [
     "moments",
     "restore",
     "save",
+    "svd",
     "whiten",
 ]
 

@@ -13,6 +13,8 @@ from anypca._input.data import Data
 from anypca._input.features import FeatureAxis, Features, list_names
 from anypca._input.finite import refuse_non_finite
 from anypca._input.frames import is_frame
+from anypca._input.missing import unmasked, without_incomplete_rows
+from anypca._input.request import MISSING, check_choice
 from anypca._input.weights import check_same_index, read_weights
 
 _MOST_ALIKE = 3  # A loader's item may hold this many arrays of one shape: views, or a target.
@@ -33,7 +35,8 @@ class Batch:
         return self.rows.shape[-1]
 
     def refuse_non_finite(self) -> None:
-        refuse_non_finite(self.rows.x, self.rows.weights, self.features.names)
+        rows, features = self.rows, self.features
+        refuse_non_finite(rows.x, rows.weights, features.names, missing=features.missing)
 
     def checked(self) -> Self:
         ops, x = self.ops, self.rows.x
@@ -58,8 +61,9 @@ def read_batch(
     feature_axis: FeatureAxis,
     wanted: Features | None = None,
     stacked: bool = False,
+    missing: str = "raise",
 ) -> Batch:
-    data = Data(x, wanted, feature_axis=feature_axis)
+    data = Data(unmasked(x, missing), wanted, feature_axis=feature_axis)
     if wanted is not None and data.xarray is not None:
         feature_axis = data.axis  # Its dimensions may be in another order than the first batch's.
     if data.is_lazy:
@@ -72,9 +76,21 @@ def read_batch(
         if not data.is_sparse:
             n = math.prod(shape[len(stack) :])
             x = ops.xp.reshape(x, (*stack, n, x.shape[-1]))
+        if missing == "drop":
+            read = without_incomplete_rows(Rows.of(x, None, data.precision), read)
         rows = Rows(x=x, weights=read.values, count=read.count, dtype=data.precision)
         rows = ops.beside(map_arrays(ops.stop_gradient, rows), x)
-    return Batch(rows, read.used, data.features(feature_axis, stacked))
+    features = dataclasses.replace(data.features(feature_axis, stacked), missing=missing)
+    return Batch(rows, read.used, features)
+
+
+def check_missing_in_batches(missing: str) -> None:
+    check_choice("missing", missing, MISSING)
+    if missing == "em":
+        raise ValueError(
+            "missing='em' reads all the rows many times, so it is not possible for batches; "
+            "use missing='drop', or pass the whole array to fit"
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,8 +103,10 @@ class Stream:
     progress: bool | None = None
     select: Callable[[Any], Any] | None = None
     stacked: bool = False
+    missing: str = "raise"
 
     def __post_init__(self) -> None:
+        check_missing_in_batches(self.missing)
         items: Any = self.items
         if is_frame(items) or (is_array(items) and items.ndim <= 2):
             raise TypeError("batches must be an iterable of arrays; pass a single array to fit")
@@ -114,7 +132,8 @@ class Stream:
     def _read(self, item: Any, first: "_Layout | None") -> Batch:
         weights = None if self.weights is None else self.weights(item)
         x = _data_of(item, self.stacked) if self.select is None else self.select(item)
-        batch = read_batch(x, weights, self.feature_axis, first and first.features, self.stacked)
+        wanted = None if first is None else first.features
+        batch = read_batch(x, weights, self.feature_axis, wanted, self.stacked, self.missing)
         if first is not None:
             check_same_layout(batch.rows.shape, first.shape)
             first.features.joined(batch.features)

@@ -1,4 +1,4 @@
-"""Fitting data that is not in memory: a Dask array, or an array on disk."""
+"""Data to fit that is not in memory: a Dask array, or an array on disk."""
 
 import functools
 import operator
@@ -7,15 +7,7 @@ from typing import Any
 from anypca._backend import Array, DType
 from anypca._data.rows import Rows, Source
 from anypca._data.stored import Stored, StoredSource
-from anypca._fitting.pipeline import fit_source
-from anypca._fitting.plan import Plan
 from anypca._input.finite import Found, first_non_finite, non_finite_error
-from anypca._model.model import Model
-
-
-def fit_lazy(x: Any, weights: Array | None, dtype: DType, plan: Plan) -> Model:
-    source = lazy_source(x, weights, dtype)
-    return fit_source(source, plan, functools.partial(refuse_non_finite_in, source))
 
 
 def lazy_source(x: Any, weights: Array | None, dtype: DType) -> Source:
@@ -27,14 +19,14 @@ def lazy_source(x: Any, weights: Array | None, dtype: DType) -> Source:
     return DaskSource(x if x.ndim == 2 else x.reshape(-1, x.shape[-1]), weights, dtype)
 
 
-def refuse_non_finite_in(source: Source) -> None:
+def refuse_non_finite_in(source: Source, missing: str = "raise") -> None:
     """Raise for the first NaN or infinity in a row of nonzero weight, by its place in the whole."""
     first_row = 0
-    for rows, found in source.reduce(_searched, operator.add):
+    for rows, found in source.reduce(functools.partial(_searched, missing), operator.add):
         if found is not None:
             raise non_finite_error(found, first_row=first_row)
         first_row += rows
 
 
-def _searched(part: Rows, _: slice) -> list[tuple[int, Found | None]]:
-    return [(part.shape[-2], first_non_finite(part.x, part.weights))]
+def _searched(missing: str, part: Rows, _: slice) -> list[tuple[int, Found | None]]:
+    return [(part.shape[-2], first_non_finite(part.x, part.weights, missing))]

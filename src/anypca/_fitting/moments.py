@@ -12,7 +12,7 @@ from anypca._contract import check_matrix_size, default_tol, warn_unless
 from anypca._data.centring import centring_for
 from anypca._data.statistics import Statistics
 from anypca._data.summary import Factor, Summary, operator_of, summary_of
-from anypca._fitting.batches import Batch, read_batch
+from anypca._fitting.batches import Batch, check_missing_in_batches, read_batch
 from anypca._fitting.pipeline import checked_statistics, fit_centred
 from anypca._fitting.plan import Plan, make_plan
 from anypca._input.data import check_row_count, read_like
@@ -250,6 +250,7 @@ def moments(
     weights: Any = None,
     feature_axis: FeatureAxis = None,
     stacked: bool = False,
+    missing: str = "raise",
     tol: float | None = None,
 ) -> Moments:
     """The statistics of a batch, on its device and with no autograd graph.
@@ -260,6 +261,7 @@ def moments(
         weights: As in `fit`. They broadcast over a stack.
         feature_axis: As in `fit`.
         stacked: Whether `x` is (..., n, d), a stack of independent problems.
+        missing: "raise", or "drop" to leave out the rows that hold NaN, as in `fit`.
         tol: Pass it if the fit will ask for a smaller one than the default.
 
     Example:
@@ -267,9 +269,10 @@ def moments(
         >>> model = total.fit(2)
     """
     Request(None, tol=tol)  # This checks it.
+    check_missing_in_batches(missing)
     if x is None:
         return Moments()
-    return moments_of(read_batch(x, weights, feature_axis, stacked=stacked), tol)
+    return moments_of(read_batch(x, weights, feature_axis, stacked=stacked, missing=missing), tol)
 
 
 def moments_of(batch: Batch, tol: float | None) -> Moments:

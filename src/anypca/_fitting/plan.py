@@ -25,6 +25,7 @@ def make_plan(
     request: Request, weights: Weights, rows: int, d: int, ops: Backend, dtype: DType
 ) -> Plan:
     """The plan for `rows` rows of `d` features."""
+    request.refuse_parallel("for moments")
     is_weighted = weights.values is not None or weights.least != weights.used
     check_count(weights.least, request.ddof, is_weighted)
     center = read_per_feature(request.center, "center", d, request.features, ops, dtype)

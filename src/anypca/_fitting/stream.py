@@ -11,22 +11,23 @@ from anypca._fitting.moments import TOO_WIDE, Moments
 from anypca._fitting.reread import fit_in_passes
 from anypca._fitting.running import RunningMoments
 from anypca._input.features import FeatureAxis
-from anypca._input.request import Request
+from anypca._input.request import ArrayLike, ComponentCount, Request
 from anypca._model.model import Model
 
 
 def fit_stream(
     batches: Iterable[Any],
-    n_components: int | float | str | None = None,
+    n_components: ComponentCount = None,
     *,
-    select: Callable[[Any], Any] | None = None,
+    select: Callable[[Any], ArrayLike] | None = None,
     stacked: bool = False,
     reread: bool = False,
     progress: bool | None = None,
-    weights: Callable[[Any], Any] | None = None,
+    weights: Callable[[Any], ArrayLike] | None = None,
     solver: str = "auto",
-    center: Any = True,
-    standardize: Any = False,
+    center: bool | ArrayLike = True,
+    standardize: bool | ArrayLike = False,
+    missing: str = "raise",
     ddof: float = 1,
     feature_axis: FeatureAxis = None,
     tol: float | None = None,
@@ -36,23 +37,41 @@ def fit_stream(
 
     Args:
         batches: Any iterable of (n, d) arrays, or of tuples or lists whose first item is one.
-        n_components: As in `fit`.
+        n_components: As in `fit`, except for "parallel", which needs all the rows at once.
         select: A function that takes the array out of an item of `batches`, such as a dict.
         stacked: Whether each batch is (..., n, d), or a list of arrays of one shape: a stack of
             independent problems, such as the layers of a network. Weights broadcast over it.
         reread: A promise that `batches` gives the same rows each time it is iterated. Data too
             wide for a d×d matrix is then solved in several passes.
         progress: Whether to show a bar. By default long work shows one on a terminal.
-        weights: A function from an item of `batches` to the weights of its rows.
+        weights: A function from an item of `batches` to the weights of its rows, (n,).
+        solver: As in `fit`.
+        center: As in `fit`.
+        standardize: As in `fit`.
+        missing: "raise", or "drop" to leave out the rows that hold NaN, as in `fit`.
+        ddof: As in `fit`.
+        feature_axis: As in `fit`, for each batch.
+        tol: As in `fit`.
+        seed: As in `fit`.
 
-    The other arguments are those of `fit`. If a batch is bad, the error's `moments` attribute
-    holds the statistics of the batches before it.
+    Returns:
+        The model, in the library and on the device of the batches. No gradient reaches them.
+
+    Raises:
+        ValueError: If a batch is bad. The error's `moments` attribute holds the statistics of
+            the batches before it.
+
+    Example:
+        >>> x = np.random.default_rng(0).normal(size=(100, 5))
+        >>> anypca.fit_stream(np.split(x, 4), 2).components.shape
+        (2, 5)
     """
     options: dict[str, Any] = {"solver": solver, "ddof": ddof, "tol": tol, "seed": seed}
     request = Request(n_components, center=center, standardize=standardize, **options)
+    request.refuse_parallel("for a stream")
     if stacked:
         request.check_fixed_count("for a stack")
-    stream = Stream(batches, weights, feature_axis, progress, select, stacked)
+    stream = Stream(batches, weights, feature_axis, progress, select, stacked, missing)
     if reread and iter(batches) is batches:
         raise TypeError("reread=True needs batches that can be iterated again, not an iterator")
     read: Iterator[Batch] = iter(stream)

@@ -149,7 +149,7 @@ class Data:
         if isinstance(x, np.ma.MaskedArray) or type(x).__name__ == "MaskedTensor":
             raise TypeError(
                 "masked arrays are not supported; fill in the masked values, "
-                "or pass weights of 0 for the rows that hold them"
+                "or pass a NumPy one to anypca.fit with missing='drop' or missing='em'"
             )
         if compat.is_dask_array(x):
             self.is_lazy = True

@@ -18,7 +18,7 @@ _MOST_EXAMPLES = 5
 
 @dataclasses.dataclass(frozen=True)
 class Features:
-    """All that a fit remembers of its input's layout. It is hashable, as JAX needs.
+    """All that a fit remembers of its input. It is hashable, as JAX needs.
 
     Attributes:
         axis: The axis of features, several that together are the features, or None for the last.
@@ -27,6 +27,7 @@ class Features:
         levels: For each of the axes, the names of the levels of its pandas index.
         dimensions: The names of the axes in an xarray.
         library: The library of the frame or labelled array.
+        missing: What is done with a row that holds NaN, as in `fit`.
     """
 
     axis: Axis = None
@@ -35,6 +36,7 @@ class Features:
     levels: tuple[Labels, ...] = ()
     dimensions: Labels = ()
     library: str | None = None
+    missing: str = "raise"
 
     @property
     def is_labelled(self) -> bool:
@@ -77,8 +79,10 @@ class Features:
         mine, theirs = self.dimensions, other.dimensions
         if mine != theirs and set(mine) == set(theirs):
             raise ValueError(f"features along {theirs} cannot join those along {mine}")
+        if other.missing != "raise":
+            self = dataclasses.replace(self, missing=other.missing)
         if other.is_labelled and not self.is_labelled and len(other.labels) == len(self.labels):
-            return dataclasses.replace(other, axis=self.axis)
+            return dataclasses.replace(other, axis=self.axis, missing=self.missing)
         return self
 
 

@@ -12,24 +12,31 @@ Found: TypeAlias = tuple[float, list[int]]  # A value, and its indices.
 
 
 def refuse_non_finite(
-    x: Any, weights: Array | None, names: Names | None, name: str = "x", first_row: int = 0
+    x: Any,
+    weights: Array | None,
+    names: Names | None,
+    name: str = "x",
+    first_row: int = 0,
+    missing: str = "raise",
 ) -> None:
-    """Raise if a row of nonzero weight holds NaN or infinity."""
-    found = first_non_finite(x, weights)
+    """Raise if a row of nonzero weight holds infinity, or NaN if `missing` says so."""
+    found = first_non_finite(x, weights, missing)
     if found is None:
         return
     error = non_finite_error(found, names, name, first_row)
-    if names is not None:
+    if names is not None and missing == "raise":
         columns = [names[i] for i in _bad_columns(x, weights)]
         if len(columns) > 1:
             raise ValueError(f"{error}. They are in columns {list_names(columns)}")
     raise error
 
 
-def first_non_finite(x: Any, weights: Array | None) -> Found | None:
+def first_non_finite(x: Any, weights: Array | None, missing: str) -> Found | None:
     if not backend_of(x).is_float(x.dtype):
         return None
-    return _first_stored(x, weights) if isinstance(x, Csr) else _first_dense(x, weights)
+    if isinstance(x, Csr):
+        return _first_stored(x, weights, missing)
+    return _first_dense(x, weights, missing)
 
 
 def non_finite_error(
@@ -42,7 +49,10 @@ def non_finite_error(
         where += f" ({names[column]!r})"
     if problem:
         where += f" of problem {', '.join(map(str, problem))}"
-    return ValueError(f"{name} contains {what}, first at {where}; drop or fill in such values")
+    advice = "drop or fill in such values"
+    if np.isnan(value):
+        advice += ", or pass missing='drop' or missing='em' to anypca.fit"
+    return ValueError(f"{name} contains {what}, first at {where}; {advice}")
 
 
 def _bad_columns(x: Any, weights: Array | None) -> np.ndarray:
@@ -56,13 +66,18 @@ def _bad_columns(x: Any, weights: Array | None) -> np.ndarray:
     return np.flatnonzero(~np.isfinite(ops.to_numpy(x)).all(axis=0, where=is_used[:, None]))
 
 
-def _first_dense(x: Array, weights: Array | None) -> Found | None:
+def _is_refused(values: Array, missing: str) -> Array:
+    xp = backend_of(values).xp
+    return ~xp.isfinite(values) if missing == "raise" else xp.isinf(values)
+
+
+def _first_dense(x: Array, weights: Array | None, missing: str) -> Found | None:
     ops = backend_of(x)
     rows = ops.block_rows(8 * x.shape[-1])
     for i, cut in enumerate(ops.blocks([x, weights], rows)):
         block, block_weights = cut()
         block = ops.cast(block, ops.precision(block.dtype))
-        is_bad = ~ops.xp.isfinite(block)
+        is_bad = _is_refused(block, missing)
         if block_weights is not None:
             is_bad = is_bad & (block_weights > 0)
         if ops.holds(~is_bad) is False:
@@ -73,9 +88,9 @@ def _first_dense(x: Array, weights: Array | None) -> Found | None:
     return None
 
 
-def _first_stored(x: Csr, weights: Array | None) -> Found | None:
+def _first_stored(x: Csr, weights: Array | None, missing: str) -> Found | None:
     xp, rows = x.ops.xp, x.entry_rows()
-    is_bad = ~xp.isfinite(x.data)
+    is_bad = _is_refused(x.data, missing)
     if weights is not None:
         is_bad = is_bad & xp.take(weights[:, 0] > 0, rows)
     (entries,) = xp.nonzero(is_bad)

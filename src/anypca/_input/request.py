@@ -3,17 +3,24 @@
 import dataclasses
 import math
 import numbers
-from typing import Any
+from typing import Any, TypeAlias
 
 from anypca._input.axes import is_integer
 from anypca._input.features import PLAIN, Features
 
 SOLVERS = ("auto", "covariance", "svd", "gram", "randomized")
+MISSING = ("raise", "drop", "em")
+RULES = ("mle", "parallel")
+
+# A dense or sparse array of any library, a frame, an xarray, or nested lists.
+ArrayLike: TypeAlias = Any
+# A count, a fraction of the variance, one of the rules, or None for all.
+ComponentCount: TypeAlias = int | float | str | None
 
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    n_components: int | float | str | None
+    n_components: ComponentCount
     solver: str = "auto"
     ddof: float = 1
     tol: float | None = None
@@ -32,15 +39,25 @@ class Request:
         # NumPy's scalars would pass for arrays, and promote float32.
         object.__setattr__(self, "ddof", float(self.ddof))
         k = self.n_components
-        if not (k is None or self.is_mle or self.fraction or is_integer(k)):
+        if not (k is None or self.rule or self.fraction or is_integer(k)):
             raise ValueError(
                 "n_components must be a count of at least 1, a fraction between 0 and 1 "
-                f"(exclusive), 'mle' or None, but is {k!r}"
+                f"(exclusive), 'mle', 'parallel' or None, but is {k!r}"
+            )
+        if self.features.missing == "em" and not is_integer(k):
+            raise ValueError(
+                f"missing='em' needs a count for n_components, but got {k!r}: "
+                "what it makes of the holes depends on that count"
             )
 
     @property
+    def rule(self) -> str | None:
+        k = self.n_components
+        return k if isinstance(k, str) and k in RULES else None
+
+    @property
     def is_mle(self) -> bool:
-        return isinstance(self.n_components, str) and self.n_components == "mle"
+        return self.rule == "mle"
 
     @property
     def fraction(self) -> float | None:
@@ -57,10 +74,17 @@ class Request:
         return int(k)
 
     def check_fixed_count(self, situation: str) -> None:
-        if self.is_mle or self.fraction:
+        if self.rule or self.fraction:
             raise ValueError(
                 f"n_components={self.n_components!r} is not possible {situation}: the shape of the "
                 "result would depend on the data. Pass a count or None"
+            )
+
+    def refuse_parallel(self, situation: str) -> None:
+        if self.rule == "parallel":
+            raise ValueError(
+                f"n_components='parallel' is not possible {situation}: it shuffles the columns of "
+                "a dense array in memory. Find the count on a dense sample of the rows"
             )
 
 

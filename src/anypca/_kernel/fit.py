@@ -125,8 +125,10 @@ def _check_job(data: Data, request: Request, kernel: Any, landmarks: int | None,
             f"kernel PCA makes sparse rows dense, and {shape} is past the limit of {2**28:,} "
             "entries; reduce the features with anypca.fit first"
         )
-    if request.is_mle:
-        raise ValueError("n_components='mle' is for plain PCA; pass a count, a fraction or None")
+    if request.rule:
+        raise ValueError(
+            f"n_components={request.rule!r} is for plain PCA; pass a count, a fraction or None"
+        )
     if kernel == "precomputed" and shape != (n, n):
         raise ValueError(f"a precomputed kernel matrix must be (n, n), but has shape {shape}")
     if landmarks is None:

@@ -16,6 +16,7 @@ from anypca._input.data import Data
 from anypca._input.features import Axis, FeatureAxis, Features, Names
 from anypca._input.finite import refuse_non_finite
 from anypca._input.frames import column_labels, is_frame, labelled_frame
+from anypca._input.missing import unmasked
 from anypca._model.lazy import map_lazy
 from anypca._model.mapping import Mapping
 
@@ -65,7 +66,11 @@ def apply(
     target: Side,
     check: bool = True,
 ) -> Any:
-    """`function(model, rows)` for any input. With `check`, NaN and infinity are refused."""
+    """`function(model, rows)` for any input. With `check`, infinity is refused.
+
+    So is NaN, unless the model was fitted with missing values.
+    """
+    x = unmasked(x, model.missing)
     if source.kind == "components":
         data = _read_scores(x, source, model.feature_axis, feature_axis)
     else:
@@ -196,7 +201,7 @@ def _apply_eagerly(
         rows = x if x.ndim == 2 else as_rows(x)
     result, is_finite = _evaluate(model, function, rows, tuple(x.shape[:-1]), dtype)
     if check and not ops.is_capturing() and ops.holds(is_finite) is False:
-        refuse_non_finite(rows, None, names, first_row=first_row)
+        refuse_non_finite(rows, None, names, first_row=first_row, missing=model.missing)
     return result
 
 

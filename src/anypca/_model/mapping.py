@@ -8,11 +8,13 @@ import numpy as np
 from anypca._backend import Array, Backend, DType, Tree, backend_of, is_array, map_arrays, static
 from anypca._backend.portable import add
 from anypca._backend.sparse import Csr
+from anypca._data.holes import FEWEST_ROWS
 from anypca._data.rows import row_bytes, subtract
 from anypca._input.axes import is_integer
 from anypca._input.data import read_like
 from anypca._input.features import PLAIN, Axis, Features, Names
 from anypca._linalg.basics import split_at_float32
+from anypca._model.imputer import Imputer
 
 
 def per_problem(value: Any, axes: int = 1) -> Any:
@@ -29,6 +31,7 @@ class Mapping(Tree):
     mean_remainder: Array  # What rounding took from `mean`: it matters far from the origin.
     scale: Array
     features: Features = static(default=PLAIN)
+    imputer: Imputer | None = None  # With missing="em", it completes the rows that have holes.
 
     @property
     def ops(self) -> Backend:
@@ -48,6 +51,11 @@ class Mapping(Tree):
     def feature_names(self) -> Names | None:
         """The fitted frame's column labels or xarray's coordinates, as text, or None."""
         return self.features.names
+
+    @property
+    def missing(self) -> str:
+        """What is done with a row that holds NaN: "raise", "drop" or "em", as in `fit`."""
+        return self.features.missing
 
     def to(self, like: Any) -> Self:
         """The same map in the library, device and precision (float32 at least) of an array.
@@ -125,6 +133,37 @@ class Mapping(Tree):
         return ops.map_blocks(function, [x], rows)
 
     def _centre(self, block: Array) -> Array:
+        """The rows, centred and scaled. An imputer fills their holes."""
+        if self.imputer is None or self._is_complete(block):
+            return self._deviations_from_mean(block)
+        return self._with_holes(block, Imputer.completed, self.imputer)
+
+    def _is_complete(self, block: Array) -> bool:
+        """Whether the rows are known to have no holes."""
+        ops = self.ops
+        if not ops.is_float(block.dtype) or block.shape[-2] == 0:
+            return True
+        return not ops.is_capturing() and bool(ops.holds(~ops.xp.isnan(block)))
+
+    def _with_holes(
+        self, x: Array, method: Callable[[Imputer, Array, Array], Array], imputer: Imputer
+    ) -> Array:
+        """Call a method of an imputer on dense rows, in the widest precision."""
+        ops, xp, dtype = self.ops, self.ops.xp, self.mean.dtype
+        imputer = imputer.in_dtype(ops.wide)
+
+        def of_block(block: Array) -> Array:
+            block = ops.cast(block, dtype)
+            is_hole = xp.isnan(block)
+            # NaN is taken out before any arithmetic, or it would reach the gradients.
+            centred = self._deviations_from_mean(xp.where(is_hole, self.mean[..., None, :], block))
+            rows = ops.cast(xp.where(is_hole, 0.0, centred), ops.wide)
+            return ops.cast(method(imputer, rows, ops.cast(~is_hole, ops.wide)), dtype)
+
+        size = row_bytes(x, ops.wide) * imputer.width // self.n_features
+        return ops.map_blocks(of_block, [x], ops.block_rows(max(size, 1), FEWEST_ROWS))
+
+    def _deviations_from_mean(self, block: Array) -> Array:
         centred = subtract(block, self.mean[..., None, :])
         centred -= self.mean_remainder[..., None, :]
         centred /= self.scale[..., None, :]
@@ -134,9 +173,9 @@ class Mapping(Tree):
         """The centred and scaled rows of x, times directionsᵀ."""
         ops = self.ops
         mean, remainder = self.mean[..., None, :], self.mean_remainder[..., None, :]
-        if isinstance(x, Csr) and x.shape[0]:
+        if isinstance(x, Csr) and x.shape[0] and self.imputer is None:
             return self._project_sparse(x.astype(mean.dtype), directions / self.scale)
-        if x.shape[-2] <= directions.shape[-2]:
+        if x.shape[-2] <= directions.shape[-2] or self.imputer is not None:
             return self._each_block(x, lambda block: ops.matmul(self._centre(block), directions.mT))
         # With many rows it is cheaper to scale the directions than the data.
         matrix = (directions / self.scale[..., None, :]).mT

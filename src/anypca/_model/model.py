@@ -1,15 +1,18 @@
 """A fitted PCA."""
 
+import dataclasses
 import math
 from typing import Any, Self
 
 import numpy as np
 
-from anypca._backend import Array, backend_of
+from anypca._backend import Array, backend_of, step
 from anypca._input.features import FeatureAxis
+from anypca._input.request import ArrayLike
 from anypca._linalg.basics import length, nonzero, root, squared_norms
 from anypca._linalg.orthogonal import project_out
 from anypca._model.apply import RowFunction, Side, apply, features, labelled_loadings
+from anypca._model.imputer import LEAST_NOISE_POWER, Imputer
 from anypca._model.mapping import per_problem
 from anypca._model.rotation import Rotation, rotation_of
 from anypca._model.spectrum import Spectrum
@@ -29,6 +32,11 @@ class Model(Spectrum):
 
     The methods compile under `torch.compile(fullgraph=True)` once the model holds tensors (see
     `to`). There, as under any tracing, NaN in the input is passed on instead of refused.
+
+    What the methods make of a row that holds NaN follows the fit's `missing`. With "raise" they
+    refuse it, and with "drop" they give NaN. With "em" they take the row that `impute` gives, but
+    `log_likelihood` is the density of the entries that are there, and `remove` leaves the holes.
+    The model's whitenings and rotations do likewise.
 
     A fit with `stacked=True` gives a stack of models. Every array then has the stack's axes in
     front, and so must the input of a method. `models[i]` is one of them.
@@ -106,6 +114,27 @@ class Model(Spectrum):
         """
         return apply(self, Model._remainder, x, feature_axis, features(self), features(self))
 
+    def impute(self, x: ArrayLike, *, feature_axis: FeatureAxis = None) -> Any:
+        """`x` with each NaN replaced by its conditional mean under probabilistic PCA.
+
+        Any model can do this, whatever its `missing`. A row with no entries gets the mean.
+
+        Args:
+            x: (..., d), or with its features along the fit's `feature_axis`. A frame's nulls and
+                a NumPy masked array's masked entries count as NaN.
+            feature_axis: Where the features lie in `x`, if not where the fit had them.
+
+        Returns:
+            An array or frame of the shape and floating dtype of `x`, whose other entries are kept.
+
+        Example:
+            >>> x = np.array([[0, 0], [1, 2], [2, 4], [3, np.nan]])
+            >>> anypca.fit(x, 1, missing="em").impute(x)[3].round(2)
+            array([3., 6.])
+        """
+        model = self if self.missing == "em" else self._imputing()
+        return apply(model, Model._imputed, x, feature_axis, features(self), features(self))
+
     def reconstruction_error(self, x: Any, *, feature_axis: FeatureAxis = None) -> Any:
         """Each row's squared distance from the components' subspace, after scaling.
 
@@ -180,6 +209,14 @@ class Model(Spectrum):
         ties = self.ops.xp.zeros_like(self.components[..., : self.n_components])
         return self._replace(ties=ties)
 
+    def _imputing(self) -> Self:
+        """The same model, but it fills the holes in rows."""
+        with self.ops.session():
+            imputer = _imputer_of(self)
+        return self._replace(
+            features=dataclasses.replace(self.features, missing="em"), imputer=imputer
+        )
+
     def _transform(self, x: Any, axis: FeatureAxis, check: bool) -> Any:
         return apply(self, Model._scores, x, axis, features(self), self._components(), check)
 
@@ -201,6 +238,19 @@ class Model(Spectrum):
 
         return self._each_block(x, remainder)
 
+    def _imputed(self, x: Array) -> Array:
+        ops, xp = self.ops, self.ops.xp
+
+        def imputed(block: Array) -> Array:
+            block = ops.cast(block, self.mean.dtype)
+            filled = self._centre(block) * self.scale[..., None, :]
+            filled = (filled + self.mean_remainder[..., None, :]) + self.mean[..., None, :]
+            # As in every method, infinity spoils its whole row, which is how it is noticed.
+            filled = xp.where(xp.isnan(block), filled, block)
+            return xp.where(xp.any(xp.isinf(block), axis=-1, keepdims=True), math.nan, filled)
+
+        return self._each_block(x, imputed)
+
     def _split(self, block: Array) -> tuple[Array, Array]:
         """The scores of rows, and what the components leave of them."""
         centred = self._centre(block)
@@ -215,6 +265,22 @@ class Model(Spectrum):
         return self._sum_of_squares(self._project(x, gains[..., None] * self.components))
 
     def _log_likelihood(self, x: Array) -> Array:
+        xp = self.ops.xp
+        if self.missing == "em":
+            density = self._each_block(x, self._density_of_entries)
+        else:
+            density = self._density_of_rows(x)
+        return xp.where(self._is_singular()[..., None, None], math.nan, density)
+
+    def _density_of_entries(self, block: Array) -> Array:
+        ops, xp = self.ops, self.ops.xp
+        if self._is_complete(block):
+            return self._density_of_rows(block)
+        log_scales = xp.where(xp.isnan(block), 0.0, xp.log(self.scale)[..., None, :])
+        density = self._with_holes(block, Imputer.log_density, _imputer_of(self))
+        return density - ops.cast(xp.sum(log_scales, axis=-1, keepdims=True), density.dtype)
+
+    def _density_of_rows(self, x: Array) -> Array:
         xp, (k, d) = self.ops.xp, self.components.shape[-2:]
         deviations = self._deviations()[..., None, :]
         noise = self._deviation_of(self._noise_norm())[..., None, None]
@@ -228,8 +294,7 @@ class Model(Spectrum):
             within = self._sum_of_squares(scores / deviations)
             return within + self._sum_of_squares(rest / noise) if k < d else within
 
-        density = -(self._each_block(x, distance) + d * math.log(2 * math.pi)) / 2 - log_volume
-        return xp.where(self._is_singular()[..., None, None], math.nan, density)
+        return -(self._each_block(x, distance) + d * math.log(2 * math.pi)) / 2 - log_volume
 
     def _sum_of_squares(self, rows: Array) -> Array:
         return self.ops.xp.sum(rows * rows, axis=-1, keepdims=True)
@@ -280,6 +345,15 @@ class Model(Spectrum):
             return None
         order = np.argsort(-abs(self.ops.to_numpy(self.components)), axis=-1, kind="stable")
         return [tuple(names[i] for i in row[:_MAIN_FEATURES]) for row in order]
+
+
+@step
+def _imputer_of(model: Model) -> Imputer:
+    ops, deviations = model.ops, model._deviations()[..., None]
+    live = ops.xp.where(model._is_null()[..., None], deviations[..., :1, :], deviations)
+    least = ops.epsilon(ops.wide) ** LEAST_NOISE_POWER * ops.xp.min(live, axis=-2, keepdims=True)
+    noise = model._deviation_of(model._noise_norm())[..., None, None]
+    return Imputer.of(model.components, deviations, noise, least)
 
 
 def _axis_distances(components: Array) -> Array:

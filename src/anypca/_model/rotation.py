@@ -123,6 +123,7 @@ def rotation_of(model: Any, method: str) -> Rotation:
         mean_remainder=model.mean_remainder,
         scale=model.scale,
         features=model.features,
+        imputer=model.imputer,
         forward=forward,
         backward=backward,
         correlations=correlations,

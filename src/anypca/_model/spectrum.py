@@ -74,6 +74,8 @@ class Spectrum(Mapping):
     def truncate(self, n_components: int) -> Self:
         """The model of the first `n_components` components, as a new fit would give it.
 
+        After a fit with missing="em", holes are still filled from all the components.
+
         Args:
             n_components: A count from 1 to k.
         """

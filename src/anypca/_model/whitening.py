@@ -121,6 +121,7 @@ def whitening_of(model: Any, method: str, eps: float) -> Whitening:
         mean_remainder=model.mean_remainder,
         scale=model.scale,
         features=model.features,
+        imputer=model.imputer,
         forward=forward,
         backward=backward,
         rotation=model.components if method == "zca" and not fuse else None,

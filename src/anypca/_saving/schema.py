@@ -23,6 +23,7 @@ from anypca._input.features import Features
 from anypca._kernel.functions import Kernel
 from anypca._kernel.model import KernelModel
 from anypca._kernel.ridge import KernelRidge
+from anypca._model.imputer import Imputer
 from anypca._model.model import Model
 from anypca._model.rotation import Rotation
 from anypca._model.whitening import Whitening
@@ -39,13 +40,16 @@ _FEATURES = {
     "levels": "levels",
     "dimensions": "dimensions",
     "library": "library",
+    "missing": "missing",
 }
 _MAPPING = {
     "mean": "mean",
     "mean_remainder": "mean_remainder",
     "scale": "scale",
     "features": "features",
+    "imputer": "imputer",
 }
+_IMPUTER = {"loadings": "loadings", "noise": "noise"}
 _SPECTRUM = _MAPPING | {
     "singular_values": "singular_values",
     "total_norm": "total_norm",
@@ -200,6 +204,7 @@ KINDS = {
     "KernelModel": Kind(KernelModel, _KERNEL_MODEL),
     "Moments": Kind(Moments, _MOMENTS, _moments),
     "Features": Kind(Features, _FEATURES),
+    "Imputer": Kind(Imputer, _IMPUTER),
     "Kernel": Kind(Kernel, _KERNEL),
     "KernelRidge": Kind(KernelRidge, _KERNEL_RIDGE),
     "Sketch": Kind(Sketch, _SKETCH, _sketch),

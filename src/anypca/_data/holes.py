@@ -1,0 +1,196 @@
+"""Rows that have NaN for missing values: their columns' statistics, and a source with none."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+from anypca._backend import Array, Backend, DType, Tree, backend_of, step
+from anypca._backend.portable import add
+from anypca._data.rows import COLUMNS, ROWS, Rows, Source, fold_in_pairs, row_bytes
+from anypca._linalg.basics import nonzero, root
+
+T = TypeVar("T")
+
+FEWEST_ROWS = 64  # In a block, so that the work on its columns alone is shared.
+_COPIES = 4  # Of a filled part, that the work on it may hold at once.
+
+
+class Block(NamedTuple):
+    """Some rows, in the widest precision. A row of no weight is all holes."""
+
+    rows: Array  # (x - origin) / unit, and 0 in the holes.
+    is_seen: Array  # 0 in the holes, and else 1.
+    weights: Array  # (n, 1)
+
+
+class Extent(Tree):
+    """Of each column's entries in rows that have weight, as rows (1, d)."""
+
+    lowest: Array
+    highest: Array
+    has_holes: Array
+
+
+def extent_of(source: Source) -> Extent:
+    return source.reduce(_extent_of_part, _joined)
+
+
+def _extent_of_part(rows: Rows, _: slice) -> Extent:
+    return _extent(rows)
+
+
+@step
+def _extent(rows: Rows) -> Extent:
+    ops = rows.ops
+    xp = ops.xp
+
+    def of_block(x: Array, weights: Array | None) -> Extent:
+        x = ops.cast(x, ops.wide)
+        is_hole = is_skipped = xp.isnan(x)
+        if weights is not None:
+            is_hole, is_skipped = is_hole & (weights > 0), is_hole | (weights == 0)
+        return Extent(
+            lowest=xp.min(xp.where(is_skipped, math.inf, x), axis=-2, keepdims=True),
+            highest=xp.max(xp.where(is_skipped, -math.inf, x), axis=-2, keepdims=True),
+            has_holes=xp.any(is_hole, axis=-2, keepdims=True),
+        )
+
+    size = ops.block_rows(row_bytes(rows.x, ops.wide), FEWEST_ROWS)
+    return ops.reduce_blocks(of_block, [rows.x, rows.weights], size, _joined)
+
+
+def _joined(first: Extent, second: Extent) -> Extent:
+    xp = first.ops.xp
+    return Extent(
+        lowest=xp.minimum(first.lowest, second.lowest),
+        highest=xp.maximum(first.highest, second.highest),
+        has_holes=first.has_holes | second.has_holes,
+    )
+
+
+def mean_and_spread(source: Source, extent: Extent) -> tuple[Array, Array]:
+    """Those of the entries that each column has. For a constant column both are exact."""
+    unit = extent.highest / 2 - extent.lowest / 2
+    mean = extent.lowest + unit
+    for _ in range(2):  # The second round is about the mean, where the squares do not cancel.
+        counts, totals, squares = sum_blocks(source, _powers, mean, nonzero(unit))
+        offset = totals / counts
+        mean = mean + unit * offset
+    return mean, unit * root(squares / counts - offset**2)
+
+
+def _powers(block: Block, _: None) -> tuple[Array, ...]:
+    terms = block.is_seen, block.rows, block.rows**2
+    return tuple(backend_of(a).inner(block.weights, a) for a in terms)
+
+
+def sum_blocks(
+    source: Source,
+    function: Callable[[Block, Any], T],
+    origin: Array,
+    unit: Array,
+    argument: Any = None,
+    width: int = 0,
+) -> T:
+    """The sum of `function(block, argument)`, whose temporaries are `width` wide."""
+    return source.reduce(
+        functools.partial(_sum_of_part, (function, origin, unit, argument, width)), add
+    )
+
+
+def _sum_of_part(arguments: tuple[Any, ...], rows: Rows, _: slice) -> Any:
+    return _sum(rows, *arguments)
+
+
+@step
+def _sum(
+    rows: Rows,
+    function: Callable[[Block, Any], T],
+    origin: Array,
+    unit: Array,
+    argument: Any,
+    width: int,
+) -> T:
+    ops = rows.ops
+    xp = ops.xp
+
+    def of_block(x: Array, weights: Array | None) -> T:
+        x = ops.subtract(x, origin)
+        x /= unit
+        is_seen = ~xp.isnan(x)
+        if weights is None:
+            weights = xp.ones_like(x[:, :1])
+        else:
+            is_seen &= weights > 0
+        block = Block(
+            xp.where(is_seen, x, 0.0), ops.cast(is_seen, x.dtype), ops.cast(weights, x.dtype)
+        )
+        return function(block, argument)
+
+    size = ops.block_rows(ops.itemsize(ops.wide) * max(rows.shape[-1], width), FEWEST_ROWS)
+    return ops.reduce_blocks(of_block, [rows.x, rows.weights], size)
+
+
+@dataclasses.dataclass(frozen=True)
+class Filled:
+    """A dense source with a row of values in its holes, which are filled a part at a time."""
+
+    source: Source
+    values: Array  # (1, d)
+
+    filled = None
+
+    @property
+    def ops(self) -> Backend:
+        return self.source.ops
+
+    @property
+    def dtype(self) -> DType:
+        return self.source.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.source.shape
+
+    @property
+    def has_columns(self) -> bool:
+        return self.source.has_columns
+
+    @property
+    def read_cost(self) -> float:
+        return self.source.read_cost
+
+    def reduce(
+        self, function: Callable[[Rows, slice], T], combine: Callable[[T, T], T], cut: int = ROWS
+    ) -> T:
+        of_part = functools.partial(_reduce_filled, function, combine, cut, self.values)
+        return self.source.reduce(of_part, combine, cut)
+
+
+def _reduce_filled(
+    function: Callable[[Rows, slice], T],
+    combine: Callable[[T, T], T],
+    cut: int,
+    values: Array,
+    rows: Rows,
+    columns: slice,
+) -> T:
+    ops, length, first = rows.ops, rows.shape[cut], columns.start or 0
+    line_bytes = ops.itemsize(rows.dtype) * rows.shape[1 - cut]
+    size = max(ops.profile.most_block_bytes // (_COPIES * line_bytes), 1)
+
+    def of_span(start: int) -> T:
+        stop = min(start + size, length)
+        weights, span = rows.weights, columns
+        if cut == COLUMNS:
+            x, span = rows.x[..., :, start:stop], slice(first + start, first + stop)
+        else:
+            x = rows.x[..., start:stop, :]
+            weights = None if weights is None else weights[start:stop, :]
+        x = ops.cast(x, rows.dtype)
+        x = ops.xp.where(ops.xp.isnan(x), values[:, span], x)
+        return function(Rows.of(x, weights, rows.dtype), span)
+
+    return fold_in_pairs(map(of_span, range(0, length, size)), combine)

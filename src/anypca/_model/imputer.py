@@ -1,0 +1,110 @@
+"""What probabilistic PCA infers from the entries that a row has.
+
+A centred and scaled row is z·loadings plus noise, where the factors z are standard normal. See
+Tipping and Bishop, "Probabilistic principal component analysis" (1999).
+"""
+
+import math
+from typing import NamedTuple, Self
+
+from anypca._backend import Array, DType, Tree, backend_of, map_arrays
+from anypca._contract import FLOAT64_EPSILON
+from anypca._linalg.basics import diagonal, nonzero, root
+
+# With no noise, a row with few entries would not determine its factors. So the noise's deviation
+# is at least epsilon to this power, as a share of the smallest deviation that matters.
+LEAST_NOISE_POWER = 1 / 3
+_RIDGE_ROUNDINGS = 8  # Keeps a matrix invertible that rounding could make singular.
+
+
+class Factors(NamedTuple):
+    """The normal distribution of each row's factors, given its entries."""
+
+    means: Array  # (..., n, k)
+    covariances: Array  # (..., n, k, k)
+
+
+class Imputer(Tree):
+    """A probabilistic PCA of centred and scaled rows.
+
+    Its methods take `rows` with zeros in their holes, and `is_seen`, which is 0 there and else 1.
+    """
+
+    loadings: Array  # (..., k, d)
+    noise: Array  # (..., 1, 1), a standard deviation.
+
+    @classmethod
+    def of(cls, components: Array, deviations: Array, noise: Array, least: Array) -> Self:
+        """The one with these deviations, (..., k, 1), along the components, and `noise` outside."""
+        k, d = components.shape[-2:]
+        if k == d:
+            noise = deviations[..., -1:, :]
+        noise = backend_of(noise).xp.where(noise > least, noise, least)
+        lengths = root(deviations - noise) * root(deviations + noise)
+        return cls(loadings=lengths * components, noise=noise)
+
+    @property
+    def width(self) -> int:
+        """The entries of working memory for each row."""
+        k, d = self.loadings.shape[-2:]
+        return d + k * k
+
+    def in_dtype(self, dtype: DType) -> Self:
+        return map_arrays(lambda a: self.ops.cast(a, dtype), self)
+
+    def factors(self, rows: Array, is_seen: Array) -> Factors:
+        ops, k = self.ops, self.loadings.shape[-2]
+        xp = ops.xp
+        largest = xp.max(abs(self.loadings), axis=(-2, -1), keepdims=True)
+        unit = nonzero(ops.stop_gradient(largest + self.noise))
+        columns = (self.loadings / unit).mT
+        variance = ((self.noise / unit) ** 2 + FLOAT64_EPSILON**2)[..., None]
+        systems = as_matrices(ops.matmul(is_seen, as_rows(outer_products(columns))), k)
+        inverses = positive_inverse(systems + variance * ops.eye(k, rows.dtype))
+        means = each_times(inverses, ops.matmul(rows, columns) / unit)
+        return Factors(means, variance * inverses)
+
+    def expected(self, factors: Factors) -> Array:
+        """The rows that these factors give."""
+        return self.ops.matmul(factors.means, self.loadings)
+
+    def completed(self, rows: Array, is_seen: Array) -> Array:
+        """The rows with the conditional mean in each hole."""
+        return rows + (1 - is_seen) * self.expected(self.factors(rows, is_seen))
+
+    def log_density(self, rows: Array, is_seen: Array) -> Array:
+        """(..., n, 1): that of each row's entries, with its holes integrated out."""
+        xp, factors = self.ops.xp, self.factors(rows, is_seen)
+        residuals = is_seen * (rows - self.expected(factors)) / self.noise
+        each_entry = residuals**2 + is_seen * (math.log(2 * math.pi) + 2 * xp.log(self.noise))
+        total = xp.sum(each_entry, axis=-1) + xp.sum(factors.means**2, axis=-1)
+        log_volume = self.ops.factorise("slogdet", factors.covariances)[1]
+        return (log_volume - total)[..., None] / 2
+
+
+def positive_inverse(matrices: Array) -> Array:
+    """The inverses of positive definite matrices, whose diagonals may span any range."""
+    ops = backend_of(matrices)
+    gains = 1 / nonzero(root(diagonal(matrices)))
+    gains = outer_products(gains)
+    ridge = _RIDGE_ROUNDINGS * ops.epsilon(matrices.dtype)
+    ridge *= ops.eye(matrices.shape[-1], matrices.dtype)
+    return gains * ops.factorise("inv", gains * matrices + ridge)
+
+
+def outer_products(rows: Array) -> Array:
+    return rows[..., :, None] * rows[..., None, :]
+
+
+def each_times(matrices: Array, rows: Array) -> Array:
+    """Each symmetric matrix times its own row."""
+    return backend_of(rows).matmul(matrices, rows[..., None])[..., 0]
+
+
+def as_rows(matrices: Array) -> Array:
+    *leading, size, _ = matrices.shape
+    return backend_of(matrices).xp.reshape(matrices, (*leading, size * size))
+
+
+def as_matrices(rows: Array, size: int) -> Array:
+    return backend_of(rows).xp.reshape(rows, (*rows.shape[:-1], size, size))

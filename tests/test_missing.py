@@ -1,0 +1,257 @@
+"""Missing values, against dense Gaussian formulas that share nothing with the k×k ones."""
+
+import pickle
+
+import dask.array as da
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+import scipy.sparse
+from oracle import assert_contract, planted
+from scipy.stats import multivariate_normal
+from sklearn.datasets import load_diabetes
+
+import anypca
+
+
+def with_holes(x, share=0.2, seed=1):
+    return np.where(np.random.default_rng(seed).random(x.shape) < share, np.nan, x)
+
+
+FULL = planted(120, 7, [5, 3, 1.2, 1, 0.9, 0.8, 0.7], dtype=np.float32, mean=9).astype(float)
+X = with_holes(FULL)
+X[5] = np.nan
+IS_COMPLETE = ~np.isnan(X).any(axis=1)
+WEIGHTS = np.arange(len(X)) % 3
+
+
+def gaussian(model):
+    """The mean and covariance that a model stands for."""
+    model = model.to(np.empty(0))
+    v, noise = model.components, model.noise_variance
+    inner = v.T @ np.diag(model.explained_variance - noise) @ v + noise * np.eye(v.shape[1])
+    return model.mean, inner * np.outer(model.scale, model.scale)
+
+
+def conditioned(x, mean, covariance):
+    """The rows with conditional means in their holes, and the sum of conditional covariances."""
+    x, doubt = x.copy(), np.zeros_like(covariance)
+    for row in x:
+        hole = np.isnan(row)
+        across = covariance[np.ix_(hole, ~hole)]
+        gain = across @ np.linalg.inv(covariance[np.ix_(~hole, ~hole)])
+        row[hole] = mean[hole] + gain @ (row - mean)[~hole]
+        doubt[np.ix_(hole, hole)] += covariance[np.ix_(hole, hole)] - gain @ across.T
+    return x, doubt
+
+
+def assert_stationary(model, x, center=True, rtol=1e-3):
+    """At the likelihood's maximum, the model is the PCA of the scatter that it expects."""
+    model, n = model.to(np.empty(0)), len(x)
+    mean, covariance = gaussian(model)
+    filled, doubt = conditioned(x, mean, covariance * (n - 1) / n)
+    expected = ((filled - mean).T @ (filled - mean) + doubt) / np.outer(model.scale, model.scale)
+    values = np.linalg.eigvalsh(expected / (n - 1))[::-1]
+    np.testing.assert_allclose(model.explained_variance, values[: model.n_components], rtol=rtol)
+    np.testing.assert_allclose(model.total_variance, values.sum(), rtol=rtol)
+    if center is True:
+        assert (abs(filled.mean(0) - mean) < 10 * rtol * filled.std(0)).all()
+
+
+def test_em_maximises_the_likelihood_and_the_model_reads_incomplete_rows(lib):
+    model, scores = anypca.fit_transform(lib(X), 2, missing="em", standardize=True)
+    assert_stationary(model, X)
+    mean, covariance = gaussian(model)
+    filled = conditioned(X, mean, covariance)[0]
+    imputed = model.impute(lib(X))
+    lib.assert_close(imputed, filled)
+    assert (lib.read(imputed)[~np.isnan(X)] == X[~np.isnan(X)]).all()
+    np.testing.assert_allclose(lib.read(imputed)[5], mean, rtol=1e-6)
+    lib.assert_close(scores, (filled - mean) / lib.read(model.scale) @ lib.read(model.components).T)
+
+    def density(row):
+        seen = ~np.isnan(row)
+        if not seen.any():
+            return 0
+        return multivariate_normal(mean[seen], covariance[np.ix_(seen, seen)]).logpdf(row[seen])
+
+    lib.assert_close(model.log_likelihood(lib(X)), [density(row) for row in X])
+
+
+@pytest.mark.parametrize("k", [1, 3, 7])
+@pytest.mark.parametrize("center", [True, False, FULL[0]])
+def test_em_converges_to_the_tolerance(k, center):
+    model = anypca.fit(X, k, missing="em", center=center, tol=1e-9)
+    assert_stationary(model, X, center, rtol=1e-6)
+
+
+@pytest.mark.parametrize("standardize", [False, True])
+@pytest.mark.parametrize("data", ["diabetes", "planted", "wide"])
+def test_em_estimates_the_variances_of_the_complete_data(data, standardize):
+    x = {
+        "diabetes": lambda: load_diabetes().data,
+        "planted": lambda: planted(1000, 30, 4 / np.arange(1, 31) ** 0.7),
+        "wide": lambda: planted(60, 400, 9 / np.arange(1, 60) ** 0.7),
+    }[data]()
+    holed = with_holes(x)
+    model = anypca.fit(holed, 3, missing="em", standardize=standardize)
+    complete = anypca.fit(x, 3, standardize=standardize)
+    np.testing.assert_allclose(model.explained_variance, complete.explained_variance, rtol=0.06)
+
+    # The rival refills the holes from a truncated SVD until they settle.
+    is_hole = np.isnan(holed)
+    rival = np.where(is_hole, np.nanmean(holed, axis=0), x) / model.scale
+    for _ in range(30):
+        u, s, vh = np.linalg.svd(rival - rival.mean(0), full_matrices=False)
+        rival[is_hole] = (rival.mean(0) + u[:, :3] * s[:3] @ vh[:3])[is_hole]
+    error = np.linalg.norm((model.impute(holed) - x) / model.scale)
+    assert error <= np.linalg.norm(rival - x / model.scale)
+
+
+def test_em_with_nothing_missing_is_the_ordinary_fit():
+    model = anypca.fit(FULL, 2, missing="em")
+    np.testing.assert_array_equal(model.components, anypca.fit(FULL, 2).components)
+    np.testing.assert_array_equal(model.impute(X), anypca.fit(FULL, 2).impute(X))
+    assert np.isfinite(model.transform(X)).all()
+
+
+@pytest.mark.parametrize("k", [2, 3, 6])
+def test_em_recovers_data_of_low_rank(k):
+    x = np.column_stack([planted(200, 12, [3, 1]), np.full(200, 0.1)])
+    holed = with_holes(x)
+    np.testing.assert_allclose(anypca.fit(holed, k, missing="em").impute(holed), x, atol=1e-4)
+
+
+@pytest.mark.parametrize(("gain", "shift"), [(1e-200, 0), (1e200, 0), (1, 1e9)])
+def test_em_is_the_same_in_any_units(gain, shift):
+    moved = anypca.fit(X * gain + shift, 2, missing="em").impute(X * gain + shift)
+    expected = anypca.fit(X, 2, missing="em").impute(X)
+    np.testing.assert_allclose((moved - shift) / gain, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("missing", ["drop", "em"])
+def test_weights_repeat_rows(missing):
+    x = np.where(WEIGHTS[:, None] == 0, np.inf, X)
+    options = {"missing": missing, "standardize": True}
+    model = anypca.fit(x, 2, weights=WEIGHTS, **options)
+    repeated = anypca.fit(np.repeat(X, WEIGHTS, axis=0), 2, **options)
+    np.testing.assert_allclose(model.transform(X), repeated.transform(X), atol=1e-8)
+    np.testing.assert_allclose(model.explained_variance, repeated.explained_variance)
+
+
+@pytest.mark.parametrize("missing", ["drop", "em"])
+def test_holes_come_in_any_container(missing):
+    names = list("abcdefg")
+    expected = anypca.fit_transform(X, 2, missing=missing)[1]
+    for x in (
+        pd.DataFrame(X, columns=names).astype("Float64"),
+        pl.DataFrame(X, names).fill_nan(None),
+        np.ma.masked_array(FULL, np.isnan(X)),
+        da.from_array(X, chunks=(50, 4)),
+    ):
+        scores = anypca.fit_transform(x, 2, missing=missing)[1]
+        np.testing.assert_allclose(np.asarray(scores), expected, atol=1e-8)
+    cube = X.reshape(10, 12, 7).transpose(0, 2, 1)
+    scores = anypca.fit_transform(cube, 2, missing=missing, feature_axis=1)[1]
+    np.testing.assert_allclose(scores.transpose(0, 2, 1).reshape(-1, 2), expected, atol=1e-8)
+
+
+@pytest.mark.parametrize("missing", ["drop", "em"])
+def test_every_map_remembers(missing, tmp_path):
+    model = anypca.fit(X, 3, missing=missing)
+    filled = model.impute(X)
+    for made in (model, model.truncate(2), model.whitening(), model.rotate("promax")):
+        expected = made.transform(filled)
+        if missing == "drop":
+            expected[~IS_COMPLETE] = np.nan
+        anypca.save(made, tmp_path / "map")
+        copies = [anypca.load(tmp_path / "map"), pickle.loads(pickle.dumps(made))]
+        for copy in (made, made.to(np.empty(0, np.float32)), *copies):
+            assert copy.missing == missing
+            np.testing.assert_allclose(copy.transform(X), expected, atol=1e-4)
+    for method in (model.reconstruction_error, model.hotelling_t2, model.remove):
+        expected = method(filled)
+        if missing == "drop":
+            expected[~IS_COMPLETE] = np.nan
+        elif method == model.remove:
+            expected[np.isnan(X)] = np.nan
+        np.testing.assert_allclose(method(X), expected, atol=1e-9)
+
+
+def test_drop_is_the_fit_of_the_complete_rows(lib):
+    model, scores = anypca.fit_transform(lib(X), 2, missing="drop")
+    assert_contract(lib, model, X[IS_COMPLETE])
+    assert model.n_samples == IS_COMPLETE.sum()
+    assert (np.isnan(lib.read(scores)) == ~IS_COMPLETE[:, None]).all()
+
+
+def test_drop_in_streams_stacks_and_sparse_data():
+    expected = anypca.fit(X[IS_COMPLETE], 2).transform(FULL)
+    expected[~IS_COMPLETE] = np.nan
+    batches = [X[:5], X[5:6], X[6:6], X[6:]]
+    for model in (
+        anypca.fit_stream(batches, 2, missing="drop"),
+        anypca.fit_stream(batches, 2, missing="drop", reread=True, solver="randomized"),
+        sum(anypca.moments(batch, missing="drop") for batch in batches).fit(2),
+        anypca.fit(np.stack([FULL, X]), 2, missing="drop", stacked=True)[1],
+        anypca.fit(scipy.sparse.csr_array(X), 2, missing="drop"),
+    ):
+        np.testing.assert_allclose(model.transform(X), expected, atol=1e-8)
+
+
+@pytest.mark.parametrize("missing", ["drop", "em"])
+def test_infinity_is_still_an_error(missing):
+    model, x = anypca.fit(X, 2, missing=missing), X.copy()
+    x[5, 3] = -np.inf
+    for call in (lambda x: anypca.fit(x, 2, missing=missing), model.transform, model.impute):
+        with pytest.raises(ValueError, match=r"infinity.*row 5, column 3"):
+            call(x)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: anypca.fit(X), "NaN.*missing="),
+        (lambda: anypca.fit(FULL).transform(X), "NaN.*missing="),
+        (lambda: anypca.fit(X, missing="mean"), "unknown missing"),
+        (lambda: anypca.fit(X, 0.9, missing="em"), "needs a count"),
+        (lambda: anypca.fit(X[None], 2, missing="em", stacked=True), "stack"),
+        (lambda: anypca.fit(scipy.sparse.csr_array(X), 2, missing="em"), "dense"),
+        (lambda: anypca.fit_stream([X], 2, missing="em"), "not possible for batches"),
+        (lambda: anypca.moments(X, missing="em"), "not possible for batches"),
+        (lambda: anypca.fit(X[~IS_COMPLETE], 2, missing="drop"), "leaves fewer"),
+        (lambda: anypca.fit(pd.DataFrame(X).assign(age=np.nan), 2, missing="em"), "column 'age'"),
+    ],
+)
+def test_what_cannot_be_done_is_refused_by_name(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call()
+
+
+def test_gradients_pass_through_holes_but_not_through_em():
+    import torch
+
+    x = torch.tensor(X, requires_grad=True)
+    with pytest.raises(ValueError, match="differentiated"):
+        anypca.fit(x, 2, missing="em")
+    model, is_hole = anypca.fit(x.detach(), 2, missing="em"), x[:4].isnan()
+    rows = torch.tensor(FULL[:4], requires_grad=True)
+    assert torch.autograd.gradcheck(
+        lambda rows: model.transform(rows.masked_fill(is_hole, torch.nan)), rows
+    )
+    anypca.fit(x, 2, missing="drop").explained_variance.sum().backward()
+    assert ((x.grad != 0).all(dim=1).numpy() == IS_COMPLETE).all()
+    assert x.grad.isfinite().all()
+
+
+@pytest.mark.only("jax")
+def test_drop_and_a_fitted_model_work_under_jit(lib):
+    import jax
+
+    model = jax.jit(lambda x: anypca.fit(x, 2, missing="drop"))(lib(X))
+    assert_contract(lib, model, X[IS_COMPLETE])
+    model = anypca.fit(X, 2, missing="em")
+    lib.assert_close(jax.jit(anypca.Model.impute)(model.to(lib(X)), lib(X)), model.impute(X))
+    with pytest.raises(ValueError, match="traced"):
+        jax.jit(lambda x: anypca.fit(x, 2, missing="em"))(lib(X))
