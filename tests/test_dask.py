@@ -81,11 +81,12 @@ def test_nan_is_located_in_the_whole_array(solver):
         anypca.fit(da.from_array(x, (50, 6)), 2, solver=solver)
 
 
-def test_nan_is_located_by_transform():
+@pytest.mark.parametrize(("shape", "chunks"), [((200, 12), (50, 6)), ((10, 20, 12), (3, 6, 7))])
+def test_nan_is_located_by_transform(shape, chunks):
     x = X.copy()
     x[117, 8] = np.nan
     with pytest.raises(ValueError, match=r"NaN.*row 117, column 8"):
-        anypca.fit(X, 2).transform(da.from_array(x, (50, 6))).compute()
+        anypca.fit(X, 2).transform(da.from_array(x.reshape(shape), chunks)).compute()
 
 
 def with_sparse_chunks(x, chunks, kind=sparse.csr_matrix):

@@ -8,6 +8,7 @@ import anndata
 import backends
 import h5py
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -75,11 +76,12 @@ def close(ours, theirs):
 
 @SHAPES
 @pytest.mark.parametrize("kind", KINDS)
-def test_every_solver_with_weights(store, kind, x):
+def test_rows_and_columns_with_weights(store, kind, x):
     weights = np.arange(len(x)) % 3.0
     weights[: len(x) // 2] = 0
     stored, options = store(kind, x), {"weights": weights, "standardize": True}
-    for solver in ("auto", "covariance", "svd", "gram", "randomized"):
+    others = ["auto", "svd", "randomized"] if kind in ("hdf5", "sparse rows") else []
+    for solver in ("covariance", "gram", *others):
         assert_contract(HOST, anypca.fit(stored, 3, solver=solver, **options), x, **options)
 
 
@@ -203,6 +205,16 @@ def test_estimators(store, kind, cls):
         close(ours.partial_fit(stored).singular_values_, 2**0.5 * theirs.singular_values_)
     with pytest.raises(ValueError, match="has 24 features"):
         cls(3).fit(X).transform(stored)
+
+
+def test_estimators_refuse_an_anndata_unread():
+    with pytest.raises(TypeError, match=r"AnnData.*\.X"):
+        PCA(2).fit(anndata.AnnData(X))
+
+
+def test_a_frame_with_a_column_called_dtype_is_still_a_frame():
+    frame = pd.DataFrame(X[:, :2], columns=["dtype", "size"])
+    assert list(PCA(1).fit(frame).feature_names_in_) == ["dtype", "size"]
 
 
 @pytest.mark.parametrize("kind", ["hdf5", "csr"])

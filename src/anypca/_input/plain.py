@@ -16,7 +16,7 @@ _ARRAY_MARKS = ("__array__", "__array_interface__", "__array_struct__", "dtype")
 
 def as_array(x: Any, name: str) -> Array:
     """A list of another library's arrays stays in that library. All else goes to NumPy."""
-    _check_kind(x, name)
+    check_kind(x, name)
     first = x
     while isinstance(first, list | tuple) and first:
         first = first[0]
@@ -31,7 +31,7 @@ def as_array(x: Any, name: str) -> Array:
     return _unbox(array, name) if array.dtype.kind == "O" else array
 
 
-def _check_kind(x: Any, name: str) -> None:
+def check_kind(x: Any, name: str) -> None:
     """NumPy would walk through anything that has a length, which can take minutes."""
     if x is None or isinstance(x, Sequence | numbers.Number):
         return

@@ -1,5 +1,6 @@
 """Running a function of rows on data that is not in memory."""
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -48,8 +49,20 @@ def _map_dask(model: Mapping, function: PartFunction, x: Any, width: int, dtype:
 
 
 def _of_chunk(chunk: Any, model: Mapping, function: PartFunction, block_info: Any) -> Array:
+    *whole, _ = block_info[0]["shape"]
     starts = [start for start, _ in block_info[0]["array-location"][:-1]]
-    shape = block_info[0]["shape"]
-    first_row = sum(start * math.prod(shape[i + 1 : -1]) for i, start in enumerate(starts))
+
+    def first_row(*offsets: int) -> int:
+        place = map(sum, itertools.zip_longest(starts, offsets, fillvalue=0))
+        return sum(index * math.prod(whole[axis + 1 :]) for axis, index in enumerate(place))
+
     with model.ops.session():
-        return function(model, readable(chunk), first_row)
+        try:
+            return function(model, readable(chunk), first_row())
+        except ValueError as error:
+            refusal = error
+        # Only along its last axis of samples are a chunk's rows consecutive in the whole array.
+        if chunk.ndim > 2:
+            for index in np.ndindex(chunk.shape[:-2]):
+                function(model, chunk[index], first_row(*index))
+        raise refusal

@@ -16,6 +16,8 @@ from anypca._backend import Array, is_array
 from anypca._backend.sparse import is_sparse
 from anypca._data.stored import Stored, is_stored
 from anypca._input.data import Widened
+from anypca._input.frames import is_frame
+from anypca._input.plain import check_kind
 from anypca._input.xarrays import is_xarray, values_of
 
 # The core finds NaN and infinity at no cost.
@@ -108,7 +110,13 @@ def _check_parameters(estimator: Any) -> None:
 
 
 def _unwrapped(X: Any) -> Any:
-    """An array that scikit-learn would load, in a form that can be passed on unread."""
+    """An array that scikit-learn would load, in a form that can be passed on unread.
+
+    What is no array at all is refused, since scikit-learn would walk through it.
+    """
+    if is_frame(X) or is_sparse(X):
+        return X
+    check_kind(X, "X")
     if is_xarray(X):
         X = values_of(X)
     elif is_stored(X):
