@@ -1,21 +1,32 @@
-"""The leading eigenpairs of the centred kernel matrix HKH, where H = I - 11ᵀ/n."""
+"""The leading eigenpairs of the centred kernel matrix HKH, where H = I - 11ᵀ/n.
+
+See Schölkopf, Smola and Müller, "Nonlinear component analysis as a kernel eigenvalue problem"
+(1998).
+"""
 
 import functools
 import math
 
 from anypca._backend import Array, Backend, Tree, map_arrays, step
 from anypca._contract import MATRIX_LIMIT, Tolerance
-from anypca._kernel.expansion import ROUNDINGS, Expansion, roots_and_gains
+from anypca._kernel.expansion import ROUNDINGS, Expansion, resolutions_of, roots_and_gains
 from anypca._kernel.functions import Kernel
+from anypca._kernel.symmetry import asymmetry_of
 from anypca._linalg.basics import diagonal, length, nonzero
 from anypca._linalg.derivative import Known, perturbation
 from anypca._linalg.eigen import eigh
+from anypca._linalg.krylov import MOST_PASSES, block_width
 from anypca._solvers import randomized
 from anypca._solvers.problem import Goal
 
 STORED_BYTES = 512 * 2**20  # A larger kernel matrix is computed again for each product.
 MOST_ROWS = 250_000
 _MOST_BASIS = 2**25  # Components times rows: the Krylov basis is some ten times this.
+# Iteration pays past this many rows, where there are this many of them for each component.
+_FEWEST_ITERATED, _ROWS_PER_COMPONENT = 400, 12
+_PATIENCE = 1 / 8  # Iteration gives up if it looks like costing this share of a dense solve.
+_MOST_PATIENCE = 100  # In passes, wherever another method can take over.
+_FLOAT32_STOP = 2.0**-25  # The error at which float32 iteration may stop, as a share of ‖K‖.
 
 
 class Operator(Tree):
@@ -23,7 +34,7 @@ class Operator(Tree):
 
     kernel: Kernel
     x: Array
-    stored: Array | None  # K
+    stored: Array | None  # K, unless it is too large.
     means: Array  # Of the columns of K, as a row.
     trace: Array
     unit: Array
@@ -32,6 +43,10 @@ class Operator(Tree):
     @property
     def ops(self) -> Backend:
         return self.kernel.ops
+
+    @property
+    def is_single(self) -> bool:
+        return self.x.dtype == self.ops.xp.float32
 
     @step
     def product(self, vectors: Array) -> Array:
@@ -78,20 +93,23 @@ def operator_of(kernel: Kernel, x: Array) -> Operator:
 def solve(operator: Operator, goal: Goal) -> tuple[Expansion, str, Array]:
     """The expansion, the name of the method, and whether it converged."""
     ops, n = operator.ops, operator.x.shape[0]
-    can_loop = ops.loops_when_traced or not ops.is_traced(operator.means)
-    most = n // 12 if n <= MATRIX_LIMIT else _MOST_BASIS // n
-    if can_loop and n > 400 and (goal.fraction or goal.count <= most):
-        # Products with a stored matrix are cheap, so its directions are found to `tol` as well.
-        relative = goal.tolerance.relative ** (1 if operator.stored is None else 2)
-        # Rounding in the products is as large again as that in the matrix.
-        tolerance = operator.tolerance(relative)
-        iterated = goal._replace(tolerance=tolerance._replace(rounding=2 * tolerance.rounding))
+    is_traced = ops.is_traced(operator.means)
+    if _should_iterate(operator, goal):
+        can_factorise = n <= MATRIX_LIMIT and not is_traced
+        patience = _patience(operator, goal, can_factorise)
         ritz, count, converged = randomized.iterate(
-            operator.product, operator.means, iterated, most
+            operator.product, operator.means, _iterated(operator, goal), _most(n), patience
         )
-        if goal.fraction is None or converged:
-            pairs = (ritz.values, ritz.vectors, ritz.residuals)
-            return _expansion(operator, *pairs, count), "randomized", converged
+        found = _expansion(operator, ritz.values, ritz.vectors, ritz.residuals, count)
+        if not is_traced and converged:
+            return found, "randomized", None
+        if goal.fraction is None:
+            if operator.is_single and (not can_factorise or found.needs_float64):
+                # It is for float64 to finish what float32 could not.
+                resolutions = found.resolutions * (converged if is_traced else 0.0)
+                return found._replace(resolutions=resolutions), "randomized", None
+            if not can_factorise:
+                return found, "randomized", converged
     check_size(n, n)
     values, vectors = _all_pairs(operator)
     count = goal.count_among(values)
@@ -105,8 +123,7 @@ def solve_with_gradient(operator: Operator, goal: Goal) -> tuple[Expansion, str,
     if operator.stored is None:  # A backward pass would keep all its blocks anyway.
         operator = operator._replace(stored=operator.kernel.matrix(operator.x))
     frozen = map_arrays(ops.stop_gradient, operator)
-    can_loop = ops.loops_when_traced or not ops.is_traced(frozen.means)
-    is_whole = not (can_loop and n > 400 and (goal.fraction or goal.count <= n // 12))
+    is_whole = not _should_iterate(frozen, goal)
     if is_whole:
         values, vectors = _all_pairs(frozen)
         count, solver, converged = goal.count_among(values), "gram", None
@@ -118,7 +135,47 @@ def solve_with_gradient(operator: Operator, goal: Goal) -> tuple[Expansion, str,
     known = Known(values=values, vectors=vectors, slacks=slacks, is_whole=is_whole)
     growth, turn, _ = perturbation(known, count, operator)
     values, vectors = values[:count] + growth, vectors[:count, :] + turn
-    return _expansion(operator, values, vectors, None, count), solver, converged
+    expansion = _expansion(operator, values, vectors, None, count)
+    if not is_whole:
+        expansion = expansion._replace(resolutions=found.resolutions)
+    return expansion, solver, converged
+
+
+def _most(n: int) -> int:
+    """The most components that iteration is used for."""
+    return n // _ROWS_PER_COMPONENT if n <= MATRIX_LIMIT else _MOST_BASIS // n
+
+
+def _should_iterate(operator: Operator, goal: Goal) -> bool:
+    ops, n = operator.ops, operator.x.shape[0]
+    can_loop = ops.loops_when_traced or not ops.is_traced(operator.means)
+    is_few = goal.fraction is not None or goal.count <= _most(n)
+    return can_loop and n > _FEWEST_ITERATED and is_few
+
+
+def _iterated(operator: Operator, goal: Goal) -> Goal:
+    """The goal, with the tolerance at which iteration stops."""
+    relative = goal.tolerance.relative
+    if operator.stored is not None:
+        relative = relative**2  # Products are cheap, so the directions are found to `tol` as well.
+    tolerance = operator.tolerance(relative)
+    rounding = 2 * tolerance.rounding  # That in the products is as large again as that in K.
+    if not operator.is_single:
+        return goal._replace(tolerance=tolerance._replace(rounding=rounding))
+    # In float32 that share of ‖K‖ would exceed `tol` of an ordinary eigenvalue.
+    tolerance = tolerance._replace(
+        relative=max(relative, rounding), floor=rounding, rounding=_FLOAT32_STOP
+    )
+    return goal._replace(tolerance=tolerance)
+
+
+def _patience(operator: Operator, goal: Goal, can_factorise: bool) -> float:
+    """The passes that are worth making before another method takes over."""
+    if not can_factorise:
+        return _MOST_PATIENCE if operator.is_single else MOST_PASSES
+    profile, n = operator.ops.profile, operator.x.shape[0]
+    pass_cost = profile.step_cost + 2 * n**2 * block_width(goal.first_count, n)
+    return min(_PATIENCE * profile.eigh_cost(n) / pass_cost, _MOST_PATIENCE)
 
 
 @step
@@ -128,11 +185,11 @@ def _statistics(kernel: Kernel, x: Array, stored: Array | None) -> dict[str, Arr
     average = functools.partial(xp.mean, axis=1, keepdims=True)
     if stored is None:
         means = kernel.each_block(x, x, average).mT
-        own, asymmetry = kernel.diagonal(x).mT, xp.zeros_like(means[0, 0])
+        own = kernel.diagonal(x).mT
     else:
         means = ops.map_blocks(average, [stored], kernel.block_rows(n)).mT
-        own, first_row, first_column = diagonal(stored), stored[:8, :], stored[:, :8].mT
-        asymmetry = xp.max(abs(first_row - first_column)) / nonzero(xp.max(abs(first_row)))
+        own = diagonal(stored)
+    asymmetry = asymmetry_of(kernel, x, stored)
     trace = xp.sum(own - means)
     noise = n * ops.epsilon(x.dtype) * xp.max(abs(own) + abs(means))
     unit = ops.stop_gradient(nonzero(xp.maximum(abs(trace), noise)))
@@ -159,11 +216,12 @@ def _expansion(
 ) -> Expansion:
     ops, n = operator.ops, operator.x.shape[0]
     values, vectors = values[:count], operator.centre(vectors[:count, :])
-    roots, gains = roots_and_gains(values, operator.tolerance(0.0))
+    tolerance = operator.tolerance(0.0)
+    roots, gains = roots_and_gains(values, tolerance)
     # With the residual this is the product with the matrix, just as `transform` computes it.
-    images = values[:, None] * vectors + (
-        0 if residuals is None else operator.centre(residuals[:count, :])
-    )
+    images = values[:, None] * vectors
+    if residuals is not None:
+        images = images + operator.centre(residuals[:count, :])
     size = ops.xp.sqrt(operator.unit)
     coefficients = gains[:, None] / size * vectors
     return Expansion(
@@ -174,4 +232,5 @@ def _expansion(
         scores=(size * gains[:, None] * images).mT,
         trace=operator.trace,
         left_out=ops.xp.zeros_like(operator.trace),
+        resolutions=resolutions_of(values, tolerance),
     )

@@ -6,6 +6,8 @@ from anypca._linalg.basics import nonzero, root
 
 # An eigenvalue within this many roundings of the kernel matrix's norm is null.
 ROUNDINGS = 16
+# In float32, an eigenvalue keeps its four digits down to this share of that norm.
+_FLOAT32_RESOLUTION = 2.0**-13
 
 
 class Expansion(Tree):
@@ -18,10 +20,15 @@ class Expansion(Tree):
     scores: Array
     trace: Array
     left_out: Array  # The share of the trace that an approximation misses.
+    resolutions: Array  # Rounding moves each eigenvalue by the share ε / resolution, at most.
 
     @property
     def ops(self) -> Backend:
         return backend_of(self.roots)
+
+    @property
+    def needs_float64(self) -> Array:
+        return self.ops.xp.any(self.ops.stop_gradient(self.resolutions) < _FLOAT32_RESOLUTION)
 
 
 def roots_and_gains(values: Array, tolerance: Tolerance) -> tuple[Array, Array]:
@@ -29,3 +36,8 @@ def roots_and_gains(values: Array, tolerance: Tolerance) -> tuple[Array, Array]:
     xp = backend_of(values).xp
     roots = root(xp.where(values <= tolerance.noise(values), 0.0, values))
     return roots, xp.where(roots == 0, 0.0, 1 / nonzero(roots))
+
+
+def resolutions_of(values: Array, tolerance: Tolerance) -> Array:
+    """The size of each eigenvalue beside ‖K‖, with which its rounding is in scale."""
+    return abs(values) / nonzero(tolerance.removed + abs(values[0]))

@@ -14,16 +14,21 @@ from anypca._data.statistics import Statistics, statistics_about
 from anypca._fitting.finish import leading_signs
 from anypca._fitting.pipeline import checked_statistics
 from anypca._input.data import Data, check_row_count, is_integer
+from anypca._input.features import FeatureAxis
 from anypca._input.finite import refuse_non_finite
 from anypca._input.request import Request, check_choice, check_number
 from anypca._input.weights import check_count
-from anypca._kernel import exact, nystrom
+from anypca._kernel import exact, nystrom, precision
 from anypca._kernel.expansion import Expansion
 from anypca._kernel.functions import KERNELS, WITH_GAMMA, Kernel
 from anypca._kernel.model import KernelModel
+from anypca._kernel.symmetry import asymmetry_of, check_symmetry
 from anypca._linalg.basics import hypot, length, nonzero, root
 from anypca._model.spectrum import solver_code
 from anypca._solvers.problem import Goal
+
+_MOST_DENSE_ENTRIES = 2**28  # Of sparse input.
+_PRODUCT_ROWS = 512
 
 
 @opaque
@@ -37,21 +42,42 @@ def fit_kernel(
     coef0: float = 1,
     landmarks: int | None = None,
     ddof: float = 1,
-    feature_axis: int | None = None,
+    feature_axis: FeatureAxis = None,
     tol: float | None = None,
     seed: int = 0,
 ) -> KernelModel:
     """Find the principal components of `x` in a kernel's feature space.
 
+    Float32 data is fitted in float32, unless that would lose digits of a wanted component. The fit
+    and its `transform` then work in float64, and still return float32.
+
     Args:
-        x: Dense samples by features, or the (n, n) kernel matrix if that is "precomputed".
+        x: Samples by features, (n, d), or the (n, n) kernel matrix if that is "precomputed".
         n_components: A count, a fraction of the trace, or None for all.
         kernel: "rbf", "poly", "cosine", "linear", "sigmoid", "laplacian", "precomputed", or a
-            function from two blocks of rows to their kernel matrix.
-        gamma, degree, coef0: As in scikit-learn, except that the default gamma follows the
-            size of the data, so that its units do not matter.
+            symmetric function from blocks of rows, (p, d) and (q, d), to their (p, q) matrix.
+        gamma: The coefficient of the rbf, laplacian, poly and sigmoid kernels. It may be an array
+            that carries a gradient. The default follows the data, so that its units do not matter.
+        degree: The power of the poly kernel, (gamma·a·b + coef0)^degree.
+        coef0: The constant of that and of the sigmoid kernel, tanh(gamma·a·b + coef0).
         landmarks: Approximate the kernel matrix from this many rows, in time linear in n.
-        ddof, feature_axis, tol, seed: As in `fit`.
+        ddof: Variances are eigenvalues over `n - ddof`.
+        feature_axis: The axis of features, several axes, or their names in an xarray. All the
+            other axes are pooled as samples.
+        tol: The relative error allowed in each variance: 1e-4 in float32 and 1e-8 in float64.
+        seed: That of the iteration's start and of the landmarks.
+
+    Returns:
+        The model, in the library, device and precision of `x`.
+
+    Raises:
+        ValueError: If `x` or the kernel matrix is not finite, or the matrix is not symmetric.
+        MemoryError: Before any work, if an exact fit would be too large.
+
+    Example:
+        >>> x = np.random.default_rng(0).normal(size=(200, 5))
+        >>> fit_kernel(x, 2, kernel="rbf").transform(x[:10]).shape
+        (10, 2)
     """
     data = Data(x)
     request = Request(n_components, "auto", ddof, tol, seed, data.features(feature_axis))
@@ -69,6 +95,28 @@ def fit_kernel(
     tolerance = Tolerance.of_fit(tol, ops.epsilon(dtype), 1)
     goal = Goal(count=count, fraction=request.fraction, tolerance=tolerance, seed=int(seed))
 
+    def fit_in_precision(
+        similarity: Kernel, columns: Statistics, x: Array
+    ) -> tuple[KernelModel, Array]:
+        """The model in the precision of `similarity`, and whether float32 is too coarse."""
+        if landmarks is None:
+            rows, expansion, solver = _fit_all_rows(similarity, x, goal)
+        else:
+            rows, expansion, solver = _fit_landmarks(similarity, x, limit, goal)
+        model = KernelModel(
+            **_arrays(expansion, similarity, x, columns),
+            similarity=similarity,
+            rows=rows,
+            given_gamma=None if is_array(gamma) or kernel not in WITH_GAMMA else gamma,
+            count=float(n),
+            ddof=request.ddof,
+            solver_code=solver_code(solver),
+            max_components=float(limit),
+            floor=Tolerance.of_fit(tol, similarity.ops.epsilon(similarity.unit.dtype), 1).floor,
+            features=request.features,
+        )
+        return model, expansion.needs_float64
+
     with ops.session(), ops.working_on(4 * n * limit):
         x = ops.xp.reshape(x.dense() if data.is_sparse else x, (n, d))
         columns = _survey(x, dtype, functools.partial(refuse_non_finite, x, None, data.names))
@@ -81,37 +129,17 @@ def fit_kernel(
             degree=int(degree) if degree == int(degree) else float(degree),
             coef0=float(coef0),
         ).measured(x)
-        if landmarks is None:
-            rows = None if kernel == "precomputed" else ops.copy(ops.cast(x, dtype))
-            expansion, solver = _solve_exactly(
-                similarity, ops.cast(x, dtype) if rows is None else rows, goal
-            )
-        else:
-            frozen, x = map_arrays(ops.stop_gradient, (similarity, x))
-            rows = nystrom.choose_landmarks(frozen, x, limit, goal.seed)
-            _check_finite(frozen.diagonal(rows))
-            expansion, solver = nystrom.solve(frozen, x, rows, goal), "nystrom"
-        return KernelModel(
-            **_arrays(expansion, similarity, x, columns),
-            similarity=similarity,
-            rows=rows,
-            given_gamma=None if is_array(gamma) or kernel not in WITH_GAMMA else gamma,
-            count=float(n),
-            ddof=request.ddof,
-            solver_code=solver_code(solver),
-            max_components=float(limit),
-            floor=tolerance.floor,
-            features=request.features,
-        )
+        wants_all = count == limit and not request.fraction
+        return precision.resolved(fit_in_precision, similarity, columns, x, wants_all)
 
 
 def _check_kernel(kernel: Any, gamma: Any, degree: float, coef0: float) -> None:
     if not callable(kernel):
         check_choice("kernel", kernel, KERNELS)
-    if gamma is not None and (not is_array(gamma) or not backend_of(gamma).is_traced(gamma)):
-        check_number(
-            "gamma", backend_of(gamma).to_numpy(gamma).item() if is_array(gamma) else gamma, least=0
-        )
+    if not is_array(gamma):
+        check_number("gamma", 0 if gamma is None else gamma, least=0)
+    elif not backend_of(gamma).is_traced(gamma):
+        check_number("gamma", backend_of(gamma).to_numpy(gamma).item(), least=0)
     check_number("degree", degree, least=0)
     check_number("coef0", coef0)
 
@@ -120,10 +148,10 @@ def _check_job(data: Data, request: Request, kernel: Any, landmarks: int | None,
     shape = tuple(data.array.shape)
     if data.is_lazy:
         raise TypeError("kernel PCA of a Dask array is not supported; fit it to a computed sample")
-    if data.is_sparse and math.prod(shape) > 2**28:
+    if data.is_sparse and math.prod(shape) > _MOST_DENSE_ENTRIES:
         raise MemoryError(
-            f"kernel PCA makes sparse rows dense, and {shape} is past the limit of {2**28:,} "
-            "entries; reduce the features with anypca.fit first"
+            f"kernel PCA makes sparse rows dense, and {shape} is past the limit of "
+            f"{_MOST_DENSE_ENTRIES:,} entries; reduce the features with anypca.fit first"
         )
     if request.rule:
         raise ValueError(
@@ -175,6 +203,24 @@ def _typical_length(columns: Statistics, x: Array, kernel: str, ddof: float) -> 
     return nonzero(ops.xp.sum(total, axis=-1, keepdims=True))
 
 
+def _fit_all_rows(kernel: Kernel, x: Array, goal: Goal) -> tuple[Array | None, Expansion, str]:
+    x = kernel.ops.cast(x, kernel.unit.dtype)
+    if kernel.function == "precomputed":
+        return None, *_solve_exactly(kernel, x, goal)
+    rows = kernel.ops.copy(x)
+    return rows, *_solve_exactly(kernel, rows, goal)
+
+
+def _fit_landmarks(
+    kernel: Kernel, x: Array, count: int, goal: Goal
+) -> tuple[Array, Expansion, str]:
+    kernel, x = map_arrays(kernel.ops.stop_gradient, (kernel, x))
+    rows = nystrom.choose_landmarks(kernel, x, count, goal.seed)
+    _check_finite(kernel.diagonal(rows))
+    check_symmetry(asymmetry_of(kernel, rows, None))
+    return rows, nystrom.solve(kernel, x, rows, goal), "nystrom"
+
+
 def _solve_exactly(kernel: Kernel, x: Array, goal: Goal) -> tuple[Expansion, str]:
     ops, solvers = kernel.ops, []
 
@@ -182,8 +228,7 @@ def _solve_exactly(kernel: Kernel, x: Array, goal: Goal) -> tuple[Expansion, str
         def run(x: Array, origin: Array, unit: Array) -> Expansion:
             operator = exact.operator_of(kernel._replace(origin=origin, unit=unit), x)
             _check_finite(operator.means)
-            if ops.holds(operator.asymmetry < 1e-3) is False:
-                raise ValueError("the kernel matrix is not symmetric: k(a, b) must equal k(b, a)")
+            check_symmetry(operator.asymmetry)
             expansion, solver, converged = solve(operator, goal)
             if converged is not None:
                 warn_unless(converged, "kernel PCA", "try a larger tol")
@@ -217,13 +262,14 @@ def _arrays(expansion: Expansion, kernel: Kernel, x: Array, columns: Statistics)
     ops = expansion.ops
     # The linear kernel alone has units, which were divided out.
     size = kernel.unit[0, 0] if kernel.function == "linear" else 1.0
+    # A kernel may turn NaN into a finite number. Under tracing, the last term keeps it in sight.
     signs = leading_signs(expansion.scores.mT) + 0 * ops.stop_gradient(length(columns.spread))
     scores, slopes = expansion.scores * signs.mT, None
     if kernel.function != "precomputed":
         sums = ops.reduce_blocks(
             lambda block, z: ops.inner(z, subtract(block, columns.mean)),
             [x, scores / nonzero(expansion.roots) ** 2],
-            ops.block_rows(8 * x.shape[1], least=512),
+            ops.block_rows(8 * x.shape[1], least=_PRODUCT_ROWS),
         )
         slopes = sums / size
     return {

@@ -10,6 +10,11 @@ from anypca._linalg.basics import diagonal, length, nonzero, squared_norms
 KERNELS = ("rbf", "poly", "cosine", "linear", "sigmoid", "laplacian", "precomputed")
 WITH_GAMMA = ("rbf", "poly", "sigmoid", "laplacian")
 
+_FEWEST_BLOCK_ROWS = 64
+_EXPONENT_SHARE = 1 / 8  # Of `tol`: the error allowed in an rbf exponent.
+# The range of `digits_lost`. Data that differ only below it share a compiled program.
+_FEWEST_DIGITS, _MOST_DIGITS = 2, 30
+
 OfBlock = Callable[[Array], Array]
 
 
@@ -46,7 +51,9 @@ class Kernel(Tree):
         return lambda block: self._pair(self._prepare(block), prepared)
 
     def block_rows(self, columns: int) -> int:
-        return self.ops.block_rows(self.ops.itemsize(self.unit.dtype) * columns, least=64)
+        return self.ops.block_rows(
+            self.ops.itemsize(self.unit.dtype) * columns, least=_FEWEST_BLOCK_ROWS
+        )
 
     def each_block(self, x: Array, rows: Array, then: OfBlock) -> Array:
         """`then` of the kernel matrix of `x` with `rows`, which is never held whole."""
@@ -77,12 +84,15 @@ class Kernel(Tree):
         ops = self.ops
         if self.function != "rbf" or ops.is_traced(reach := _reach(self, x)):
             return self
-        return self._replace(digits_lost=math.ceil(math.log10(min(max(float(reach), 100), 1e30))))
+        reach = min(max(float(reach), 10.0**_FEWEST_DIGITS), 10.0**_MOST_DIGITS)
+        return self._replace(digits_lost=math.ceil(math.log10(reach)))
 
     def _prepare(self, rows: Array) -> Array:
         if self.function == "cosine":
             return rows / nonzero(length(rows))
-        return (rows if self.function in ("poly", "sigmoid") else rows - self.origin) / self.unit
+        if self.function in ("poly", "sigmoid"):
+            return rows / self.unit
+        return (rows - self.origin) / self.unit
 
     def _pair(self, a: Array, b: Array) -> Array:
         ops = self.ops
@@ -91,21 +101,24 @@ class Kernel(Tree):
         products = ops.matmul(a, b.mT)
         if self.function == "poly":
             return (products + self.coef0) ** self.degree
-        return ops.xp.tanh(products + self.coef0) if self.function == "sigmoid" else products
+        if self.function == "sigmoid":
+            return ops.xp.tanh(products + self.coef0)
+        return products
 
     def _call_users(self, block: Array, rows: Array) -> Array:
         matrix, wanted = self.function(block, rows), (block.shape[0], rows.shape[0])  # type: ignore[operator]
-        if tuple(getattr(matrix, "shape", ())) != wanted:
+        shape = tuple(getattr(matrix, "shape", ()))
+        if shape != wanted:
             raise ValueError(
                 f"a kernel function takes two blocks of rows and must return their {wanted} "
-                f"matrix, but this one returned shape {tuple(getattr(matrix, 'shape', ()))}"
+                f"matrix, but this one returned shape {shape}"
             )
         return self.ops.cast(matrix, rows.dtype)
 
     def _rbf(self, rows: Array) -> OfBlock:
         """By one product where that keeps enough digits, and by differences where it does not."""
         ops, dtype = self.ops, rows.dtype
-        budget = default_tol(ops.epsilon(dtype)) / 8
+        budget = default_tol(ops.epsilon(dtype)) * _EXPONENT_SHARE
         if self.digits_lost is None:
             is_near = ops.epsilon(dtype) * _reach(self, rows) <= budget
             quick, safe = self._rbf_by_product(rows, dtype), self._rbf_by_differences(rows)

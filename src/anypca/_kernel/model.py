@@ -1,32 +1,62 @@
 """A fitted kernel PCA."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, Self
 
-from anypca._backend import Array, static
+from anypca._backend import Array, Tree, backend_of, map_arrays, static
+from anypca._input.features import FeatureAxis
 from anypca._kernel.functions import Kernel
+from anypca._linalg.basics import split_at_float32
 from anypca._model.apply import apply, features
 from anypca._model.spectrum import Spectrum
 
 _PREIMAGE_STEPS = 12
 
 
-class KernelModel(Spectrum):
-    """Principal components in a kernel's feature space, as `anypca.fit_kernel` returns them."""
+class Remainders(Tree):
+    """What rounding to float32 took from a model whose scores cancel many digits."""
 
-    scores: Array  # Of the training rows, (n, k).
-    trace_left_out: Array  # The share of the trace that the landmarks miss: 0 for an exact fit.
+    coefficients: Array
+    shift: Array
+    centre: Array
+    rows: Array | None
+    origin: Array
+    unit: Array
+
+
+def with_derivative_of(rough: Array, value: Array) -> Array:
+    """`value`, whose route cannot be differentiated, with the derivative of `rough`."""
+    return value + (rough - backend_of(rough).stop_gradient(rough))
+
+
+class KernelModel(Spectrum):
+    """Principal components in a kernel's feature space, as `anypca.fit_kernel` returns them.
+
+    The components have unit length there. `explained_variance` is the eigenvalues of the centred
+    kernel matrix over `n - ddof`. One that is negative or lost in rounding is 0, as are its scores.
+
+    Attributes:
+        scores: (n, k), of the training rows. The largest of each component is positive.
+        trace_left_out: The share of the trace that the landmarks miss: 0 for an exact fit.
+        rows: A copy of the training rows or the landmarks, or None for a precomputed kernel.
+    """
+
+    scores: Array
+    trace_left_out: Array
     similarity: Kernel
-    # The scores of x are k(x, rows)·coefficientsᵀ - shift. A precomputed kernel has no rows.
+    # The scores of x are k(x, rows)·coefficientsᵀ - shift.
     rows: Array | None
     coefficients: Array
     shift: Array
     centre: Array  # The mean in feature space, as weights of the rows.
     slopes: Array | None  # Of the training rows against their scores, by least squares.
     given_gamma: float | None = static(default=None)
+    remainders: Remainders | None = None  # Only in a model that must be evaluated in float64.
 
     @property
     def kernel(self) -> str | Callable[[Array, Array], Array]:
+        """The name of the kernel, or the function that was given."""
         return self.similarity.function
 
     @property
@@ -35,17 +65,46 @@ class KernelModel(Spectrum):
         with self.ops.session():
             return self.similarity.gamma if self.given_gamma is None else self.given_gamma
 
-    def transform(self, x: Any, *, feature_axis: int | None = None) -> Any:
-        """The scores of rows, or of their kernel matrix with the training rows if precomputed."""
+    def transform(self, x: Any, *, feature_axis: FeatureAxis = None) -> Any:
+        """Project rows onto the components.
+
+        Args:
+            x: (..., d) rows, or their (..., n) kernel with the training rows if "precomputed".
+            feature_axis: Where the features lie in `x`, if not where the fit had them.
+
+        Returns:
+            The scores, (..., k), in the library, device and precision of `x`.
+        """
         return apply(self, KernelModel._scores, x, feature_axis, features(self), self._components())
 
-    def inverse_transform(self, z: Any, *, feature_axis: int | None = None) -> Any:
-        """Pre-images: points whose scores are near these."""
+    def inverse_transform(self, z: Any, *, feature_axis: FeatureAxis = None) -> Any:
+        """Find pre-images: points whose scores are near these.
+
+        They come from a regression of the training rows on their scores. For "rbf" they are then
+        refined by the fixed-point iteration of Mika and others, "Kernel PCA and de-noising in
+        feature spaces" (1999).
+
+        Args:
+            z: The scores, (..., k).
+            feature_axis: Where the components lie in `z`, and the features in the result.
+
+        Returns:
+            The points, (..., d).
+
+        Raises:
+            ValueError: If the kernel was "precomputed".
+        """
         if self.slopes is None:
             raise ValueError("a precomputed kernel has no rows, and so no pre-images")
         return apply(self, KernelModel._points, z, feature_axis, self._components(), features(self))
 
     def _scores(self, x: Array) -> Array:
+        return self._precisely(KernelModel._plain_scores, x)
+
+    def _points(self, z: Array) -> Array:
+        return self._precisely(KernelModel._plain_points, z)
+
+    def _plain_scores(self, x: Array) -> Array:
         ops, matrix = self.ops, self.similarity.against(self.rows)
 
         def scores(block: Array) -> Array:
@@ -56,7 +115,7 @@ class KernelModel(Spectrum):
 
         return self._each_block(x, scores, self.coefficients.shape[-1])
 
-    def _points(self, z: Array) -> Array:
+    def _plain_points(self, z: Array) -> Array:
         def offsets(scores: Array) -> Array:
             linear = self.ops.matmul(scores, self.slopes)
             return self._climb(linear, scores) if self.kernel == "rbf" else linear
@@ -82,13 +141,66 @@ class KernelModel(Spectrum):
         return best
 
     def _first(self, count: int) -> Self:
-        return (
-            super()
-            ._first(count)
-            ._replace(
-                scores=self.scores[:, :count],
-                coefficients=self.coefficients[:count, :],
-                shift=self.shift[:, :count],
-                slopes=None if self.slopes is None else self.slopes[:count, :],
-            )
+        def leading(parts: Any) -> Any:
+            coefficients, shift = parts.coefficients[:count, :], parts.shift[:, :count]
+            return parts._replace(coefficients=coefficients, shift=shift)
+
+        return leading(super()._first(count))._replace(
+            scores=self.scores[:, :count],
+            slopes=None if self.slopes is None else self.slopes[:count, :],
+            remainders=self.remainders and leading(self.remainders),
         )
+
+    # Carrying float64 in pairs of float32
+
+    def _precisely(self, function: Callable[["KernelModel", Array], Array], x: Array) -> Array:
+        """`function(self, x)`, in float64 if the model has remainders."""
+        ops, dtype = self.ops, self.mean.dtype
+        if self.remainders is None:
+            return function(self, x)
+        if ops.wide != ops.xp.float32:
+            return ops.cast(function(self._joined(), x), dtype)
+
+        def widely(model: KernelModel, rows: Array) -> Array:
+            return function(model._joined(), rows)
+
+        def in_float64(rows: Array) -> Array:
+            rough = function(self, rows)
+            frozen = map_arrays(ops.stop_gradient, (self, ops.cast(rows, dtype)))
+            return with_derivative_of(rough, ops.job_in_float64(widely, frozen, like=rough))
+
+        # A traced fit always has remainders, which are zero if float32 was enough.
+        is_plain = self.remainders.coefficients == 0
+        return ops.unless(
+            is_plain, lambda: function(self, x), lambda: self._each_block(x, in_float64)
+        )
+
+    def _parts(self) -> dict[str, Array]:
+        """The arrays that have remainders."""
+        fields = vars(self) | vars(self.similarity)
+        return {field.name: fields[field.name] for field in dataclasses.fields(Remainders)}
+
+    def _with_parts(self, origin: Array, unit: Array, **parts: Any) -> Self:
+        return self._replace(similarity=self.similarity._replace(origin=origin, unit=unit), **parts)
+
+    def _with_zero_remainders(self) -> Self:
+        return self._replace(
+            remainders=map_arrays(self.ops.xp.zeros_like, Remainders(**self._parts()))
+        )
+
+    def _joined(self) -> Self:
+        """In float64, with the remainders added in."""
+        ops = self.ops
+        model = map_arrays(lambda a: ops.cast(a, ops.wide), self)
+        lost = vars(model.remainders)
+        sums = {name: a if a is None else a + lost[name] for name, a in model._parts().items()}
+        return model._with_parts(**sums, remainders=None)
+
+    def _with_split_mean(self) -> Self:
+        model = super()._with_split_mean()
+        if self.remainders is None:
+            return model
+        model, kept, lost = model._joined(), {}, {}
+        for name, part in model._parts().items():
+            kept[name], lost[name] = (None, None) if part is None else split_at_float32(part)
+        return model._with_parts(**kept, remainders=Remainders(**lost))

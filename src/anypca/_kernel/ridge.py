@@ -10,6 +10,8 @@ from anypca._model.mapping import Mapping
 
 
 class KernelRidge(Mapping):
+    """The rows of scores z are k(z, scores)·coefficients."""
+
     kernel: Kernel
     scores: Array
     coefficients: Array

@@ -21,7 +21,7 @@ from anypca._fitting.running import RunningMoments
 from anypca._fitting.sketch import Sketch
 from anypca._input.features import Features
 from anypca._kernel.functions import Kernel
-from anypca._kernel.model import KernelModel
+from anypca._kernel.model import KernelModel, Remainders
 from anypca._kernel.ridge import KernelRidge
 from anypca._model.imputer import Imputer
 from anypca._model.model import Model
@@ -98,6 +98,15 @@ _KERNEL_MODEL = _SPECTRUM | {
     "centre": "centre",
     "slopes": "slopes",
     "given_gamma": "given_gamma",
+    "remainders": "remainders",
+}
+_KERNEL_REMAINDERS = {
+    "coefficients": "coefficients",
+    "shift": "shift",
+    "centre": "centre",
+    "rows": "rows",
+    "origin": "origin",
+    "unit": "unit",
 }
 # Unless they are empty, moments also have the fields of `_STATISTICS`, and a "scatter" S or a
 # "factor" F with S = FᵀF. The covariance over n is S with its rows and columns times "unit".
@@ -206,6 +215,7 @@ KINDS = {
     "Features": Kind(Features, _FEATURES),
     "Imputer": Kind(Imputer, _IMPUTER),
     "Kernel": Kind(Kernel, _KERNEL),
+    "KernelRemainders": Kind(Remainders, _KERNEL_REMAINDERS),
     "KernelRidge": Kind(KernelRidge, _KERNEL_RIDGE),
     "Sketch": Kind(Sketch, _SKETCH, _sketch),
     "RunningMoments": Kind(RunningMoments, _RUNNING_MOMENTS, _running_moments),
