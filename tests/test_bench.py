@@ -115,6 +115,15 @@ def test_methods_are_judged_by_the_contract(shape, dtype):
         assert not reference.accepts((values + 1.1 * errors) ** 2 / (len(x) - 1), dtype)
 
 
+def test_no_peer_is_ruled_out_by_rounding_in_a_constant_column():
+    x = everyday().astype(np.float32)
+    x[:, 4] = 0
+    reference = dense_reference(x, 12, "float32")
+    variances = np.linalg.eigvalsh(np.cov(x.T))[::-1]
+    assert reference.accepts(np.r_[variances[:11], 1e-7], "float32")
+    assert not reference.accepts(np.r_[variances[:10], 1e-7, 0], "float32")
+
+
 def test_asking_for_a_gpu_and_getting_none_fails(request):
     if not all(map(backends.why_missing, backends.GPU)):
         pytest.skip("there is a GPU")

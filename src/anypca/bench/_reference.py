@@ -30,6 +30,8 @@ class Reference:
     variances: np.ndarray  # (..., k)
     reach: np.ndarray  # (..., k): Σᵢ |vᵢⱼ|·‖xᵢ‖, in the units of a standard deviation.
     rank: int
+    # Directions past this many lie in constant columns. Any method could drop those beforehand.
+    varying_columns: Any = math.inf  # (..., 1)
 
     def accepts(self, variances: np.ndarray, dtype: str) -> bool:
         """Whether these variances, from data of this dtype, meet the contract."""
@@ -39,7 +41,8 @@ class Reference:
         epsilon, largest = _epsilon(dtype), exact[..., :1]
         rounding = np.clip(epsilon * self.reach[..., :count], _DOUBLE * largest, epsilon * largest)
         floor = _FLOOR_ROUNDINGS * max(1, math.sqrt(self.rank / _FLOOR_GROWS_FROM)) * rounding
-        return bool(np.all(abs(found - exact) <= _TOLERANCES[epsilon] / 2 * exact + floor))
+        is_close = abs(found - exact) <= _TOLERANCES[epsilon] / 2 * exact + floor
+        return bool(np.all(is_close | (np.arange(count) >= self.varying_columns)))
 
 
 def worst_error(variances: np.ndarray, exact: np.ndarray) -> float:
@@ -65,7 +68,8 @@ def dense_reference(x: Any, k: float, dtype: str) -> Reference:
     if np.any(values <= resolved):
         values, directions = _by_svd(xp.astype(x, xp.float64) - mean, values.shape[-1])
     reach = to_numpy(xp.sum(abs(directions) * xp.sqrt(squares), axis=-1))
-    return Reference(values / (n - 1), reach / math.sqrt(n - 1), min(n, d))
+    varying = to_numpy(xp.max(x, axis=-2) > xp.min(x, axis=-2)).sum(axis=-1, keepdims=True)
+    return Reference(values / (n - 1), reach / math.sqrt(n - 1), min(n, d), varying)
 
 
 def _epsilon(dtype: str) -> float:
