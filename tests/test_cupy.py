@@ -143,3 +143,19 @@ def test_tf32_is_noticed_whenever_it_begins(state):
     state.tf32 = True
     gpu.assert_close(model.transform(gpu(x)), centred(x) @ gpu.read(model.components).T, 0.1)
     assert state.rounded_products > 0
+
+
+def test_svd_and_parallel_analysis(gpu):
+    u, s, vh = anypca.svd(gpu(X), 12)
+    np.testing.assert_allclose(gpu.read(u) * gpu.read(s) @ gpu.read(vh), X, atol=1e-4)
+    x = planted(300, 20, [4, 3, *[0.5] * 18])
+    assert anypca.fit(gpu(x), "parallel").components.shape == (2, 20)
+
+
+@pytest.mark.parametrize("missing", ["drop", "em"])
+def test_missing_values(gpu, missing):
+    x = X.copy()
+    x[::9, 3] = np.nan
+    model, on_host = (anypca.fit(rows, 2, missing=missing) for rows in (gpu(x), x))
+    gpu.assert_close(model.explained_variance, on_host.explained_variance, 10)
+    gpu.assert_close(model.impute(gpu(x)), on_host.impute(x), 10)

@@ -83,7 +83,7 @@ class CupyBackend(Backend):
         return (a.view(np.int32) & np.int32(ELEVEN_BITS)).view(np.float32)
 
     def invert_lower(self, a: Array) -> Array:
-        identity = xp.broadcast_to(self.eye(a.shape[-1], a.dtype), a.shape)
+        identity = cupy.broadcast_to(self.eye(a.shape[-1], a.dtype), a.shape)
         return cupyx.scipy.linalg.solve_triangular(a, identity, lower=True)
 
     def _triangle(self, a: Array) -> Array:
