@@ -30,6 +30,8 @@ OLDEST_TESTS = [
     "tests/test_sparse.py",
     "tests/test_streams.py",
 ]
+# Some of the old pickles hold tensors.
+OLDEST_FILTER = "not (torch or strict or jax or old_pickles_keep_their_library)"
 # JAX compiles each shape, so it gets only a few.
 OLDEST_JAX_TESTS = [
     "tests/test_pytrees.py",
@@ -67,7 +69,7 @@ def oldest(session):
         floors += project["optional-dependencies"][extra]
     pins = [floor.replace(">=", "==") for floor in floors]
     session.install("--no-compile", *pins, "pandas", "polars", "pyarrow", "pytest")
-    session.run("pytest", "-q", *OLDEST_TESTS, "-k", "not (torch or strict or jax)", env=ONE_THREAD)
+    session.run("pytest", "-q", *OLDEST_TESTS, "-k", OLDEST_FILTER, env=ONE_THREAD)
     session.run("pytest", "-q", *OLDEST_JAX_TESTS, "--backend", "jax", env=ONE_THREAD)
 
 
