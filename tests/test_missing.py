@@ -3,6 +3,7 @@
 import pickle
 
 import dask.array as da
+import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -10,7 +11,7 @@ import pytest
 import scipy.sparse
 from oracle import assert_contract, planted
 from scipy.stats import multivariate_normal
-from sklearn.datasets import load_diabetes
+from sklearn.datasets import load_breast_cancer, load_diabetes
 
 import anypca
 
@@ -255,3 +256,31 @@ def test_drop_and_a_fitted_model_work_under_jit(lib):
     lib.assert_close(jax.jit(anypca.Model.impute)(model.to(lib(X)), lib(X)), model.impute(X))
     with pytest.raises(ValueError, match="traced"):
         jax.jit(lambda x: anypca.fit(x, 2, missing="em"))(lib(X))
+
+
+def test_em_does_not_settle_on_the_traces_of_filled_holes():
+    x = load_breast_cancer().data  # Its largest columns nearly agree.
+    holed = with_holes(x, seed=0)
+    model = anypca.fit(holed, 5, missing="em", tol=1e-3)
+    rival = anypca.fit(x, 5, missing="em")
+    assert model.log_likelihood(holed).sum() > rival.log_likelihood(holed).sum()
+
+
+@pytest.mark.parametrize("shape", [(40_000, 60), (70, 30_000)])
+def test_em_over_many_blocks(shape):
+    x = planted(*shape, [9, 5, 0.1, 0.1])
+    holed = with_holes(x)
+    model = anypca.fit(holed, 2, missing="em")
+    np.testing.assert_allclose(model.explained_variance, [81, 25], rtol=1e-3)
+    assert np.linalg.norm(model.impute(holed) - x) < 0.01 * np.linalg.norm(x)
+
+
+@pytest.mark.parametrize("copies", [1, 3000])
+def test_a_plot_leaves_out_the_rows_that_were_dropped(copies):
+    ax = anypca.plot.scores(anypca.fit(X, 2, missing="drop"), np.tile(X, (copies, 1)))
+    ax.figure.canvas.draw()
+    if copies == 1:
+        assert len(ax.collections[0].get_offsets()) == IS_COMPLETE.sum()
+    else:
+        assert np.isfinite(ax.images[0].get_extent()).all()
+    plt.close(ax.figure)

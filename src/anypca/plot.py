@@ -275,7 +275,9 @@ def _draw(ax: Any, points: np.ndarray, color: Any) -> None:
         colours = np.tile(_mpl.colors.to_rgb(color or _BLUE), (n, 1))
     else:
         colours = _colours_and_key(ax, color, n)
-    if n > _MOST_POINTS:
+    is_scored = ~np.isnan(points).any(axis=1)  # With missing="drop", an incomplete row is not.
+    points, colours = points[is_scored], colours[is_scored]
+    if len(points) > _MOST_POINTS:
         return _draw_image(ax, points, colours)
     size = np.clip(20_000 / max(n, 1), 2, 24)
     ax.scatter(*points.T, s=size, c=colours, alpha=0.8, linewidths=0, rasterized=n > 5000)

@@ -7,9 +7,11 @@ Rubin and Wu, "Parameter expansion to accelerate EM", 1998).
 """
 
 import dataclasses
+import functools
 import math
 import warnings
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -37,6 +39,8 @@ from anypca._model.model import Model
 
 _TOLERANCE = 1e-4  # In any precision, since the holes leave far more doubt than this.
 _MOST_ROUNDS = 2000
+_FIRST_NOISE, _COOLING = 0.1, 0.5  # A share of the first deviation, and its factor in each round.
+_ABOVE_NOISE = 1.5  # A component that sank into the noise could never grow again.
 _SLOWEST_RATE = 0.99  # Changes that seem to shrink more slowly than this are mostly rounding.
 _ROUNDINGS = 8  # A round may move a deviation by this many of the first one's, to no purpose.
 
@@ -48,6 +52,9 @@ class _Estimate(Tree):
     components: Array
     deviations: Array  # (k, 1)
     noise: Array  # (1, 1)
+
+
+_Round = Callable[[_Estimate], _Estimate]
 
 
 class _Sums(NamedTuple):
@@ -80,7 +87,9 @@ def _fit_with_holes(source: Source, plan: Plan, refuse: Refusal, extent: Extent)
     spreads = spreads / first
     smallest = xp.min(xp.where((spreads > 0) & (spreads < 1), spreads, 1.0), axis=-1, keepdims=True)
     least = ops.epsilon(ops.wide) ** LEAST_NOISE_POWER * smallest
-    estimate = _converge(source, plan, _estimate_of(start), centre, first * scale, least)
+    advance = functools.partial(_round, source, plan.center is True, centre, first * scale, least)
+    estimate = _anneal(advance, _estimate_of(start), least)
+    estimate = _converge(advance, estimate, least, plan.request.tol or _TOLERANCE)
     mean = centre + estimate.offset * first * scale
     return _model_of(estimate, start, first * math.sqrt(plan.n_samples), mean)
 
@@ -101,7 +110,7 @@ def _check_supported(source: Source, plan: Plan) -> None:
 def _check_columns(extent: Extent, names: Names | None) -> None:
     empty = np.flatnonzero(extent.ops.to_numpy(extent.lowest > extent.highest))
     if empty.size:
-        labels = [names[i] for i in empty] if names else empty.tolist()
+        labels: list[Any] = [names[i] for i in empty] if names else empty.tolist()
         raise ValueError(f"x has no values in column {list_names(labels)}; drop such columns")
 
 
@@ -155,24 +164,42 @@ def _estimate_of(model: Model) -> _Estimate:
     )
 
 
-def _converge(
-    source: Source, plan: Plan, estimate: _Estimate, centre: Array, unit: Array, least: Array
+def _round(
+    source: Source, fits_mean: bool, centre: Array, unit: Array, least: Array, estimate: _Estimate
 ) -> _Estimate:
+    imputer = Imputer.of(estimate.components, estimate.deviations, estimate.noise, least)
+    origin = centre + estimate.offset * unit
+    sums = sum_blocks(source, _expect, origin, unit, imputer, imputer.width)
+    move, loadings, noise = _maximise(imputer, sums, fits_mean)
+    values, components = source.ops.in_float64(squared_svd, loadings)
+    return _Estimate(
+        offset=(origin - centre) / unit + move,
+        components=components,
+        deviations=root(values[:, None] + noise**2),
+        noise=noise,
+    )
+
+
+def _anneal(advance: _Round, estimate: _Estimate, least: Array) -> _Estimate:
+    """Take rounds with too much noise, so that small components form after the large ones.
+
+    Otherwise they can settle on what the filled holes have left of the large ones.
+    """
+    xp, level = estimate.ops.xp, _FIRST_NOISE
+    while level > max(_COOLING * float(estimate.deviations[-1, 0]), float(least[0, 0])):
+        floor = xp.full_like(estimate.noise, level)
+        deviations = xp.maximum(estimate.deviations, _ABOVE_NOISE * floor)
+        noise = xp.maximum(estimate.noise, floor)
+        estimate = advance(estimate._replace(deviations=deviations, noise=noise))
+        level *= _COOLING
+    return estimate
+
+
+def _converge(advance: _Round, estimate: _Estimate, least: Array, tolerance: float) -> _Estimate:
     """Take rounds until the variances are within the tolerance of where they are heading."""
-    ops, tolerance, previous = source.ops, plan.request.tol or _TOLERANCE, 0.0
+    previous = 0.0
     for _ in with_progress(iter(range(_MOST_ROUNDS)), None, "round"):
-        imputer = Imputer.of(estimate.components, estimate.deviations, estimate.noise, least)
-        origin = centre + estimate.offset * unit
-        sums = sum_blocks(source, _expect, origin, unit, imputer, imputer.width)
-        move, loadings, noise = _maximise(imputer, sums, plan.center is True)
-        values, components = ops.in_float64(squared_svd, loadings)
-        older = estimate
-        estimate = _Estimate(
-            offset=(origin - centre) / unit + move,
-            components=components,
-            deviations=root(values[:, None] + noise**2),
-            noise=noise,
-        )
+        older, estimate = estimate, advance(estimate)
         change = float(_change(older, estimate, least))
         # Changes that shrink at a steady rate add up to a geometric series.
         rate = min(change / previous, _SLOWEST_RATE) if previous else _SLOWEST_RATE

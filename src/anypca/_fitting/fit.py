@@ -59,9 +59,10 @@ def fit(
         missing: What to do about NaN, a frame's nulls and a NumPy masked array's masked entries.
             "raise" refuses them. "drop" leaves out the rows that have any. "em" fits
             probabilistic PCA to the entries that are there, so its variances are estimates for
-            the complete data; `standardize` then uses the entries that each feature has. It needs
-            a count and a dense `x`, and does not work with stacks, gradients or tracing. The
-            model remembers the choice. Infinity is always an error.
+            the complete data. That model gives all features one noise, so `standardize` those of
+            unlike size; each is scaled by the entries that it has. "em" needs a count and a dense
+            `x`, and does not work with stacks, gradients or tracing. The model remembers the
+            choice. Infinity is always an error.
         ddof: Variances divide by n - ddof.
         feature_axis: The axis of features, or several that together are the features. All
             others are pooled as samples. For an xarray, names of dimensions will do.
@@ -104,11 +105,10 @@ def fit(
         source = _source(data, x, read)
         refuse = functools.partial(_refuse, source, data, missing)
         if request.rule == "parallel":
-            plan = make_plan(
-                dataclasses.replace(request, n_components=None), read, n, d, ops, dtype
-            )
             assert isinstance(source, Rows)
-            count = parallel_count(source, _beside(source, plan), refuse)
+            request = dataclasses.replace(request, n_components=None)
+            plan = _beside(source, make_plan(request, read, n, d, ops, dtype))
+            count = parallel_count(source, plan, refuse)
             request = dataclasses.replace(request, n_components=count)
         plan = _beside(source, make_plan(request, read, n, d, ops, dtype))
         check_size(solver, n, d, 1 if request.fraction else plan.n_components)

@@ -150,7 +150,9 @@ class Moments(Tree):
 
     def _summary(self) -> Summary:
         if self.summary is None:
-            raise ValueError("there are no rows: every batch was empty, or there was none")
+            raise ValueError(
+                "there are no rows: every batch was empty or left out, or there was none"
+            )
         return self.summary
 
     def _dtype(self) -> DType:
