@@ -132,6 +132,16 @@ def test_nan_is_located_in_the_whole_array(store, kind, x):
         model.transform(stored)
 
 
+@pytest.mark.parametrize(("kind", "missing"), [("hdf5", "drop"), ("csr", "drop"), ("hdf5", "em")])
+def test_missing_values(store, kind, missing):
+    x = SPARSE.copy()
+    x[[3, 117, 190], [0, 8, 2]] = np.nan
+    stored = store(kind, x)
+    ours, theirs = (anypca.fit(rows, 2, missing=missing) for rows in (stored, x))
+    np.testing.assert_allclose(ours.explained_variance, theirs.explained_variance, rtol=1e-4)
+    close(ours.impute(stored), ours.impute(x))
+
+
 def test_masked_values_are_missing():
     with pytest.raises(ValueError, match=r"NaN.*row 150, column 3"):
         anypca.fit(RowSlices(np.ma.masked_equal(X, X[150, 3])))

@@ -20,7 +20,6 @@ Box: TypeAlias = tuple[slice, ...]
 
 _SPARSE_ENTRY_BYTES = 32  # With its index, and the copies that a pass makes.
 _SAMPLE_ROWS = 256
-_PIECES_PER_PART = 8  # A part that lies across the grain is gathered from reads this much smaller.
 
 
 def is_stored(x: Any) -> bool:
@@ -151,8 +150,9 @@ class Stored:
         entries = math.prod(self.shape) // self.array.shape[grain]  # In one step along the grain.
         if math.prod(map(_length, box)) == _length(along) * entries:
             return self._along(grain, along)
+        # A part across the grain is gathered from all the parts along it.
         across = (*box[:grain], slice(None), *box[grain + 1 :])
-        step = max(self._part_entries // _PIECES_PER_PART // entries, 1)
+        step = max(self._part_entries // entries, 1)
         spans = _spans(along.start, along.stop, step)
         pieces = [self._along(grain, span)[across].copy() for span in spans]
         if self.filled is None:

@@ -61,7 +61,8 @@ class IncrementalPCA(LinearMethods, decomposition.IncrementalPCA):
         """Find the components, in place of any earlier fit. `partial_fit` can add to this one.
 
         Args:
-            X: Samples by features, (n, d): a dense, sparse or Dask array, a frame, or lists.
+            X: Samples by features, (n, d): a dense, sparse or Dask array, an array on disk, a
+                frame, or lists.
             y: Ignored.
         """
         start_fit(self, _FITTED)

@@ -64,7 +64,8 @@ class PCA(LinearMethods, decomposition.PCA):
         """Find the components, in place of any earlier fit.
 
         Args:
-            X: Samples by features, (n, d): a dense, sparse or Dask array, a frame, or lists.
+            X: Samples by features, (n, d): a dense, sparse or Dask array, an array on disk, a
+                frame, or lists.
             y: Ignored.
         """
         start_fit(self, (*KEPT, "n_components_", "n_samples_"))
