@@ -24,6 +24,7 @@ def pytest_addoption(parser):
         action="store_true",
         help="run the backend tests on every library that finds a GPU, and fail if none does",
     )
+    parser.addoption("--long", action="store_true", help="search a hundred times as many problems")
     parser.addoption("--small", action="store_true", help="shrink the benchmarks to a smoke test")
 
 

@@ -4,7 +4,8 @@
 
 anypca really runs, on the CPU, and its kernels are priced by a roofline model. The times are
 ESTIMATES that rank designs, and are not results. The peers are priced without being run, and are
-taken to be accurate, which favours them. `python -m anypca.bench --gpu` measures a real GPU.
+taken to be accurate, which favours them. Only on real hidden states, where a float32 `eigh` is
+not, does the peer take a float64 one. `python -m anypca.bench --gpu` measures a real GPU.
 """
 
 import argparse
@@ -51,6 +52,11 @@ def covariance(x, k):
     torch.linalg.eigh(centred.mT @ centred)
 
 
+def covariance_in_float64(x, k):
+    centred = x - x.mean(-2, keepdim=True)
+    torch.linalg.eigh((centred.mT @ centred).double())
+
+
 def gram(x, k):
     x = x.float()
     centred = x - x.mean(-2, keepdim=True)
@@ -64,6 +70,8 @@ def lowrank(x, k):
 def peers_work(name):
     shape, k, dtype = WORKLOADS[name]
     peers = [covariance if shape[-1] <= shape[-2] else gram]
+    if name == "real":
+        peers = [covariance_in_float64]
     if 8 * k <= min(shape[-2:]):
         peers.append(lowrank)
     for peer in peers:

@@ -177,3 +177,60 @@ def test_progress_is_silent_off_a_terminal_unless_asked_for(capsys):
     assert capsys.readouterr() == ("", "")
     anypca.fit_stream([X], 2, progress=True)
     assert "batch" in capsys.readouterr().err
+
+
+def test_every_layer_in_one_stream(lib):
+    layers = np.stack([everyday(seed=seed) for seed in range(5)])
+    mask = np.arange(200) % 7 > 0
+    batches = [
+        {"hidden": tuple(lib(x[rows]) for x in layers), "mask": lib(mask[rows], bool)}
+        for rows in (slice(0, 100), slice(100, 200))
+    ]
+    options = {"stacked": True, "weights": lambda batch: batch["mask"]}
+    models = anypca.fit_stream(batches, 3, select=lambda batch: batch["hidden"], **options)
+    total = sum(anypca.moments(b["hidden"], weights=b["mask"], stacked=True) for b in batches)
+    for i, x in enumerate(layers):
+        assert_contract(lib, models[i], x[mask])
+        assert_contract(lib, total.fit(3)[i], x[mask])
+        lib.assert_close(total.covariance()[i, ...], np.cov(x[mask].T))
+    lib.assert_close(models.n_samples, np.full(5, mask.sum()))
+
+
+def test_batches_that_are_ambiguous_point_the_way():
+    with pytest.raises(ValueError, match=r"batch 0: .*13 arrays.*select.*stacked=True"):
+        anypca.fit_stream([(X,) * 13], 2)
+    with pytest.raises(TypeError, match=r"dict with the keys 'x', 'y'.*select"):
+        anypca.fit_stream([{"x": X, "y": X[:, 0]}], 2)
+    assert len(anypca.fit_stream([(X,) * 13], 2, stacked=True)) == 13
+    assert anypca.fit_stream([(X, 2 * X)], 2).total_variance == pytest.approx(
+        X.var(0, ddof=1).sum()
+    )
+
+
+@pytest.mark.only("jax")
+def test_moments_are_carried_through_scan(lib):
+    import jax
+
+    x, k = HARD["ill_conditioned_tall"](lib.dtype)
+
+    @jax.jit
+    def gathered(batches):
+        def add(total, batch):
+            return total + anypca.moments(batch), None
+
+        total = jax.lax.scan(add, anypca.moments(batches[0, :0]), batches)[0]
+        return total, total.fit(k)
+
+    total, model = gathered(lib(x.reshape(6, 500, 60)))
+    assert jax.tree.structure(total) == jax.tree.structure(
+        anypca.moments(lib(X[:3, :1].repeat(60, 1)))
+    )
+    assert total.n_samples == 3000
+    assert_contract(lib, model, x)
+    assert_contract(lib, jax.device_put(total, lib(x).device).fit(k), x)
+
+
+def test_whitening_with_weights(lib):
+    mask = np.arange(200) % 3 > 0
+    white = anypca.whiten(lib(X), weights=lib(mask, bool))
+    lib.assert_close(white, anypca.fit(X[mask]).whitening().transform(X))

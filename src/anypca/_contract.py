@@ -64,6 +64,10 @@ class Tolerance(Tree):
         allowed = self.relative / 2 * roots + self.floor * self.reach(values, vectors)
         return allowed * xp.maximum(2 * roots - allowed, allowed) + self.noise(values)
 
+    def relative_slack(self, values: Array) -> Array:
+        """The part of the slack that does not come from the floor."""
+        return self.relative * (1 - self.relative / 4) * values
+
     def noise(self, values: Array) -> Array:
         return self.rounding * (self.removed + abs(values[..., :1]))
 

@@ -82,9 +82,9 @@ class CupyBackend(Backend):
     def leading_bits(self, a: Array) -> Array:
         return (a.view(np.int32) & np.int32(ELEVEN_BITS)).view(np.float32)
 
-    def invert_lower(self, a: Array) -> Array:
+    def inverse_cholesky(self, a: Array) -> Array:
         identity = cupy.broadcast_to(self.eye(a.shape[-1], a.dtype), a.shape)
-        return cupyx.scipy.linalg.solve_triangular(a, identity, lower=True)
+        return cupyx.scipy.linalg.solve_triangular(self.cholesky(a), identity, lower=True)
 
     def _triangle(self, a: Array) -> Array:
         return cupy.linalg.qr(a, mode="r")

@@ -267,9 +267,9 @@ class JaxBackend(Backend):
     def pairwise(self, a: Array, b: Array, term: Callable[[Array], Array]) -> Array:
         return term(a[:, None, :] - b).sum(axis=-1)  # XLA fuses the large array away.
 
-    def invert_lower(self, a: Array) -> Array:
+    def inverse_cholesky(self, a: Array) -> Array:
         identity = jnp.broadcast_to(self.eye(a.shape[-1], a.dtype), a.shape)
-        return lax.linalg.triangular_solve(a, identity, left_side=True, lower=True)
+        return lax.linalg.triangular_solve(self.cholesky(a), identity, left_side=True, lower=True)
 
     def factorise(self, name: str, a: Array, **options: Any) -> Any:
         if name == "svd" and self.platform == "gpu":

@@ -114,6 +114,12 @@ class NumpyBackend(Backend):
         total = self.column_sums(np.einsum("...kij,...kij->...ij", a_pieces, b_pieces))
         return total if a_rest is None else total + self.column_dots(a_rest, b_rest)
 
+    def nonzero(self, a: Array) -> Array:
+        return a + (a == 0)
+
+    def root(self, a: Array) -> Array:
+        return np.sqrt(np.maximum(a, 0))
+
     def exp(self, scratch: Array) -> Array:
         return np.exp(scratch, out=scratch)
 

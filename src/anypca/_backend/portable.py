@@ -414,6 +414,21 @@ class Backend:
         pieces = self.xp.reshape(a[..., :whole, :], (*stack, n // rows, rows, width))
         return pieces, a[..., whole:, :] if whole < n else None
 
+    def column_moments(self, a: Array) -> tuple[Array, Array]:
+        """The sums and the sums of squares down the columns."""
+        return self.column_sums(a), self.column_dots(a, a)
+
+    def in_half(self, a: Array, gains: Array) -> Array:
+        """a·gains, rounded to float16."""
+        return self.cast(a * gains, self.xp.float16)
+
+    def nonzero(self, a: Array) -> Array:
+        return self.xp.where(a == 0, 1.0, a)
+
+    def root(self, a: Array) -> Array:
+        vanishes = a <= 0  # The inner `where` keeps the gradient finite.
+        return self.xp.where(vanishes, 0.0, self.xp.sqrt(self.xp.where(vanishes, 1.0, a)))
+
     def exp(self, scratch: Array) -> Array:
         """The exponential of an array that may be overwritten."""
         return self.xp.exp(scratch)
@@ -441,9 +456,9 @@ class Backend:
         except np.linalg.LinAlgError:
             return a * math.nan
 
-    def invert_lower(self, a: Array) -> Array:
-        """The inverse of a lower triangular matrix."""
-        return self.factorise("inv", a)
+    def inverse_cholesky(self, a: Array) -> Array:
+        """L⁻¹ for a positive definite a = L·Lᵀ."""
+        return self.factorise("inv", self.cholesky(a))
 
     def triangle(self, a: Array) -> Array:
         """The R of a QR factorisation, accurate however many rows there are."""

@@ -178,9 +178,12 @@ class Csr:
         ones = self.ops.xp.ones((self.shape[0], 1), dtype=self.dtype, device=self.ops.device)
         return self.inner(ones).mT
 
+    def column_moments(self) -> tuple[Array, Array]:
+        return self.column_sums(), self.with_data(self.data * self.data).column_sums()
+
     def column_dots(self, other: Any) -> Array:
         if other is self:
-            return self.with_data(self.data * self.data).column_sums()
+            return self.column_moments()[1]
         return self.inner(self.ops.copy(other)).mT
 
     def gram(self) -> Array:

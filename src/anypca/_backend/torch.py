@@ -140,6 +140,14 @@ class TorchBackend(Backend):
     def column_sums(self, a: Array) -> Array:
         return a.sum(dim=-2, keepdim=True)  # Already summed as a tree.
 
+    def nonzero(self, a: Array) -> Array:
+        return a + (a == 0)
+
+    def root(self, a: Array) -> Array:
+        if self.is_capturing() or not is_plain(a):
+            return super().root(a)
+        return a.clamp(min=0).sqrt_()
+
     def exp(self, scratch: Array) -> Array:
         return scratch.exp_()
 
@@ -155,8 +163,9 @@ class TorchBackend(Backend):
         factor, failure = self.factorise("cholesky_ex", a)  # Unlike `cholesky`, it does not wait.
         return factor.masked_fill(failure[..., None, None] != 0, torch.nan)
 
-    def invert_lower(self, a: Array) -> Array:
-        return torch.linalg.solve_triangular(a, self.eye(a.shape[-1], a.dtype), upper=False)
+    def inverse_cholesky(self, a: Array) -> Array:
+        factor, identity = self.factorise("cholesky_ex", a)[0], self.eye(a.shape[-1], a.dtype)
+        return torch.linalg.solve_triangular(factor, identity, upper=False)
 
     def _triangle(self, a: Array) -> Array:
         return self.factorise("qr", a, mode="r")[1]

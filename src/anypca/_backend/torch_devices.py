@@ -55,10 +55,21 @@ class CudaBackend(TorchBackend):
             return x - origin  # One kernel widens and subtracts.
         return super().subtract(x, origin)
 
+    def column_moments(self, a: Array) -> tuple[Array, Array]:
+        if not is_plain(a):
+            return super().column_moments(a)
+        variances, means = torch.var_mean(a, dim=-2, keepdim=True, correction=0)  # One pass.
+        return a.shape[-2] * means, a.shape[-2] * torch.addcmul(variances, means, means)
+
     def column_dots(self, a: Array, b: Array) -> Array:
-        if b is not a or not is_plain(a):
-            return super().column_dots(a, b)
-        return torch.linalg.vector_norm(a, dim=-2, keepdim=True) ** 2  # One pass, not three.
+        if b is a and is_plain(a):
+            return self.column_moments(a)[1]
+        if a.ndim == 2 and b.shape[1] == 1:
+            return torch.mv(a.mT, b[:, 0])[None, :]  # One pass, which TF32 does not touch.
+        return super().column_dots(a, b)
+
+    def in_half(self, a: Array, gains: Array) -> Array:
+        return torch.mul(a, gains, out=torch.empty_like(a, dtype=torch.float16))  # One pass.
 
     def factorise(self, name: str, a: Array, **options: Any) -> Any:
         if name == "svd":

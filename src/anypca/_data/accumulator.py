@@ -54,17 +54,22 @@ class Scatter(Tree):
         )
 
 
-def accumulate(block: Any, column: Array | None, precision: DType | None) -> Sums:
-    """`column` is ones by default. Given a `precision` for their operands, products are taken."""
+def accumulate(
+    block: Any, column: Array | None, precision: DType | None, half_gains: Array = 1.0
+) -> Sums:
+    """`column` is ones by default. Given a `precision` for their operands, products are taken.
+
+    For float16 operands the columns are first multiplied by `half_gains`, to bring them near 1.
+    """
     arithmetic = arithmetic_of(block)
-    totals = (
-        arithmetic.column_sums(block) if column is None else arithmetic.column_dots(block, column)
-    )
-    products = None
-    if precision is not None:
-        operand = block if precision == block.dtype else arithmetic.cast(block, precision)
-        products = arithmetic.gram(operand)
-    return Sums(totals, arithmetic.column_dots(block, block), products)
+    if column is None:
+        totals, squares = arithmetic.column_moments(block)
+    else:
+        totals, squares = (arithmetic.column_dots(block, other) for other in (column, block))
+    if precision is None:
+        return Sums(totals, squares, None)
+    operand = block if precision == block.dtype else arithmetic.in_half(block, half_gains)
+    return Sums(totals, squares, arithmetic.gram(operand))
 
 
 def working_dtype(ops: Backend, dtype: DType, precision: DType | None) -> DType:
@@ -87,12 +92,14 @@ def scatter_of(sums: Sums, precision: DType) -> Scatter:
     ops, size = backend_of(squares), squares.shape[-1]
     xp = ops.xp
     # Copies of a column have the same errors, and those add up.
-    copies = ops.cast(xp.count_nonzero(squares == squares.mT, axis=-2), squares.dtype)
-    copies = xp.where(copies < math.sqrt(size), copies, math.sqrt(size))[..., None, :]
+    copies = ops.cast(
+        xp.count_nonzero(squares == squares.mT, axis=-2, keepdims=True), squares.dtype
+    )
+    copies = xp.minimum(copies, math.sqrt(size))
     unit = ops.epsilon(squares.dtype)
     if precision != squares.dtype:
-        # An overflow then shows as a wrong diagonal.
-        unit, products = _HALF_ROUNDING / _ROUNDINGS, xp.where(xp.isfinite(products), products, 0.0)
+        unit = _HALF_ROUNDING / _ROUNDINGS
+        products = xp.where(xp.isfinite(products), products, 0.0)  # The diagonal then shows it.
     # The diagonal shows rounding that is biased, as it is for columns of few values.
     bias = abs(diagonal(products)[..., None, :] - squares)
     return Scatter(matrix=products, rounding=(_ROUNDINGS + copies) * unit * squares + 2 * bias)

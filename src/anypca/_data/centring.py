@@ -1,6 +1,6 @@
 """The user's choice of centre and scale, applied to the statistics."""
 
-from anypca._backend import Array, DType, Tree, backend_of, map_arrays, step
+from anypca._backend import Array, DType, Tree, backend_of, map_arrays, static, step
 from anypca._data.accumulator import Scatter
 from anypca._data.statistics import NEAR, Statistics
 from anypca._linalg.basics import hypot, length, nonzero, split_at_float32
@@ -18,6 +18,7 @@ class Terms(Tree):
     unit: Array | None  # Needed only where squares could overflow or vanish.
     gain: Array
     offset: Array
+    is_near_zero: bool = static(default=False)  # Whether a thin product may leave out the shift.
 
 
 class Centring(Tree):
@@ -55,25 +56,39 @@ def centring_for(
         displacement = statistics.offset_from(mean, remainder)
         spread = hypot(spread, displacement)
 
-    if standardize is True:
-        scale = nonzero(spread * (statistics.count / (statistics.count - ddof)) ** 0.5)
-    elif standardize is False:
+    if standardize is False:
         scale = xp.ones_like(spread)
+    elif standardize is True:
+        scale = nonzero(spread * (statistics.count / (statistics.count - ddof)) ** 0.5)
     else:
         scale = xp.zeros_like(spread) + ops.cast(standardize, spread.dtype)
-    size = length(spread / scale)
-    divisor = nonzero(size) * scale
+    is_plain = statistics.is_moderate and center is True and standardize is False
+    if is_plain:
+        divisor = size = xp.sqrt(xp.sum(spread * spread, axis=-1, keepdims=True))
+    else:
+        size = length(spread / scale)
+        divisor = nonzero(size) * scale
 
-    if is_sparse:  # Subtracting would fill the matrix in, so it is left for the small side.
+    # Subtracting would fill a sparse matrix in, so it is left for the small side of the products.
+    if is_sparse:
         shift = xp.where(abs(shift) <= NEAR * statistics.spread, 0.0, shift)
-    unit = None
+    is_constant, unit, gain = statistics.spread == 0, None, 1 / divisor
     if not statistics.is_moderate:
-        unit = xp.where(statistics.spread == 0, divisor, statistics.spread)
-    gain = (1.0 if unit is None else unit) / divisor
-    terms = Terms(shift=shift, unit=unit, gain=gain, offset=((mean - shift) + remainder) / divisor)
+        unit = xp.where(is_constant, divisor, statistics.spread)
+        gain = unit / divisor
+    offset = remainder if mean is shift else (mean - shift) + remainder
+    terms = Terms(
+        shift=shift,
+        unit=unit,
+        gain=xp.broadcast_to(gain, shift.shape),
+        offset=offset / divisor,
+        is_near_zero=statistics.is_near_zero,
+    )
 
-    sizes = xp.maximum(xp.hypot(statistics.mean, statistics.spread), spread) / divisor
-    sizes = xp.where(spread == 0, 1.0, xp.where(sizes < _LARGEST_SIZE, sizes, _LARGEST_SIZE))
+    sizes = xp.hypot(statistics.mean, statistics.spread)
+    if displacement is not None:
+        sizes = xp.maximum(sizes, spread)
+    sizes = xp.where(spread == 0, 1.0, xp.minimum(sizes / divisor, _LARGEST_SIZE))
     centring = Centring(
         count=statistics.count,
         mean=mean,
@@ -85,7 +100,8 @@ def centring_for(
     )
     scatter = statistics.scatter
     if scatter is not None:
-        scatter = scatter.scaled(xp.where(statistics.spread == 0, 0.0, statistics.unit / divisor))
+        gains = statistics.unit / divisor
+        scatter = scatter.scaled(gains if is_plain else xp.where(is_constant, 0.0, gains))
         if displacement is not None:
             scatter = scatter.moved(displacement / divisor)
     if dtype != spread.dtype:

@@ -116,12 +116,15 @@ class _Block(NamedTuple):
 class _Part:
     """A part of X, cut into blocks. What all the blocks share is applied once, outside the loop."""
 
-    def __init__(self, rows: Rows, terms: Terms, cut: int) -> None:
+    def __init__(self, rows: Rows, terms: Terms, cut: int, is_thin: bool = False) -> None:
+        if is_thin and terms.is_near_zero and rows.weights is None:  # Read the data as it is.
+            terms = terms._replace(shift=None, offset=terms.offset + terms.shift * terms.gain)
         self.ops = ops = backend_of(terms.gain)
         self.dtype, self.count, self.cut = terms.gain.dtype, rows.count, cut
         self.x, self.column_gains, self.right = rows.x, terms.gain, terms.offset
         vectors = [terms.shift, terms.unit, rows.weights, terms.gain, terms.offset]
         self.even_gain = row_gains(ops.xp.ones_like(terms.gain[..., :1]), rows.count, self.dtype)
+        self.is_even = cut == ROWS and rows.weights is None
         if cut == COLUMNS:
             self.x, vectors = ops.flipped(rows.x), [a if a is None else a.mT for a in vectors]
             self.column_gains = self.right = self._row_gains(rows.weights, rows.shape[-2]).mT
@@ -130,7 +133,10 @@ class _Part:
     def block(
         self, x: Any, shift: Array, unit: Array, weights: Array, gain: Array, offset: Array
     ) -> _Block:
-        matrix = shifted(x, shift, unit, weights)
+        if shift is None:
+            matrix = x.astype(self.dtype) if isinstance(x, Csr) else self.ops.cast(x, self.dtype)
+        else:
+            matrix = shifted(x, shift, unit, weights)
         if self.cut == COLUMNS:
             return _Block(matrix, gain, offset)
         gains = self._row_gains(weights, x.shape[-2])
@@ -144,11 +150,16 @@ class _Part:
         """The function from a block to its product with vectorsᵀ."""
         columns = self.ops.copy((vectors * self.column_gains).mT)
         shift = self.ops.column_dots(vectors.mT, self.right.mT)
+        if self.is_even:  # All rows have the same terms, so these too are applied here.
+            columns, shift = self.even_gain * columns, self.even_gain * shift
 
         def scores(block: _Block) -> Array:
             result = arithmetic_of(block.matrix).matmul(block.matrix, columns)
-            result *= block.gains
-            result -= block.left * shift
+            if self.is_even:
+                result -= shift
+            else:
+                result *= block.gains
+                result -= block.left * shift
             return result
 
         return scores
@@ -196,7 +207,7 @@ def _scatter(rows: Rows, terms: Terms, cut: int, precision: DType) -> Scatter:
 
 @step
 def _product(rows: Rows, terms: Terms, cut: int, vectors: Array) -> Array:
-    part = _Part(rows, terms, cut)
+    part = _Part(rows, terms, cut, is_thin=True)
     times = part.times(vectors)
 
     def both_ways(block: _Block) -> tuple[Array, Array]:
@@ -210,14 +221,14 @@ def _product(rows: Rows, terms: Terms, cut: int, vectors: Array) -> Array:
 
 @step
 def _projected_scatter(rows: Rows, terms: Terms, cut: int, basis: Array) -> Array:
-    part = _Part(rows, terms, cut)
+    part = _Part(rows, terms, cut, is_thin=True)
     times = part.times(basis)
     return part.reduce(lambda block: part.ops.gram(times(block)), part.product_rows(basis))
 
 
 @step
 def _scores(rows: Rows, terms: Terms, cut: int, vectors: Array) -> list[Array]:
-    part = _Part(rows, terms, cut)
+    part = _Part(rows, terms, cut, is_thin=True)
     times, size = part.times(vectors), part.product_rows(vectors)
     return [part.ops.map_blocks(lambda *cuts: times(part.block(*cuts)), part.operands, size)]
 

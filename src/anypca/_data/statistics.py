@@ -33,6 +33,7 @@ class Statistics(Tree):
     scatter: Any = None  # A `Scatter`, or something that stands for one.
     unit: Array | None = None
     is_moderate: bool = static(default=False)  # Known to be finite, and safe to square unscaled.
+    is_near_zero: bool = static(default=False)  # Known also to have a mean that cancels few digits.
 
     def offset_from(self, mean: Array, remainder: Array) -> Array:
         """This mean less another, accurately even where both are far larger than the result."""
@@ -63,34 +64,35 @@ def statistics_of(source: Source, precision: DType | None, is_exact: bool) -> St
 
 def _of_part(rows: Rows, _: slice, precision: DType | None, is_exact: bool) -> Statistics:
     ops = rows.ops
-    statistics, is_sound = _about_a_sample(rows, precision, is_exact)
+    statistics, evidence = _about_a_sample(rows, precision)
+    mean, offset, spread, extent = ops.read(evidence)
+    is_sound = _is_sound(offset, spread, extent, is_exact)
     if ops.is_traced(is_sound):
+        if precision is not None:  # Both branches must give the same shapes.
+            statistics = statistics._replace(unit=statistics.unit + 0 * statistics.spread)
         return ops.unless(is_sound, lambda: statistics, lambda: _carefully(rows, precision))
-    if ops.holds(is_sound):
-        return statistics._replace(is_moderate=True)
-    return _carefully(rows, precision)
+    if not is_sound:
+        return _carefully(rows, precision)
+    is_near_zero = bool((abs(mean) <= NEAR * spread).all())
+    return statistics._replace(is_moderate=True, is_near_zero=is_near_zero)
 
 
 @step
-def _about_a_sample(
-    rows: Rows, precision: DType | None, is_exact: bool
-) -> tuple[Statistics, Array]:
-    """The statistics, and whether they can be trusted."""
-    xp = rows.ops.xp
+def _about_a_sample(rows: Rows, precision: DType | None) -> tuple[Statistics, Array]:
     shift, extent = _first_guess(rows, precision)
-    is_half = precision is not None and precision != shift.dtype
-    statistics = statistics_about(rows, shift, nonzero(extent) if is_half else None, precision)
+    statistics = statistics_about(rows, shift, None, precision, extent)
+    offset = (statistics.mean - shift) + statistics.remainder
+    return statistics, rows.ops.xp.stack([statistics.mean, offset, statistics.spread, extent])
 
-    # The subtraction must have lost few digits, and no square overflowed or vanished.
-    offset = abs(statistics.offset_from(shift, 0.0))
-    squares = statistics.spread**2
-    largest = xp.max(squares, axis=-1, keepdims=True)
-    is_fine = (offset <= NEAR * statistics.spread) & (squares > _SMALLEST_SQUARE)
-    is_fine |= (extent == 0) & (offset == 0) & (squares == 0)
+
+def _is_sound(offset: Array, spread: Array, extent: Array, is_exact: bool) -> Array:
+    """Whether the subtraction has lost few digits, and no square has overflowed or vanished."""
+    squares, is_constant = spread**2, extent + abs(offset) + spread == 0
+    largest = squares.max(axis=-1, keepdims=True)
+    is_fine = is_constant | (abs(offset) <= NEAR * spread) & (squares > _SMALLEST_SQUARE)
     if not is_exact:
         is_fine |= squares + offset**2 + _SMALLEST_SQUARE < _NEGLIGIBLE_SQUARE * largest
-    is_in_range = (largest > _SMALLEST_LARGEST_SQUARE) & (largest < _LARGEST_SQUARE)
-    return statistics, xp.all(is_fine & is_in_range)
+    return (is_fine & (largest > _SMALLEST_LARGEST_SQUARE) & (largest < _LARGEST_SQUARE)).all()
 
 
 def _first_guess(rows: Rows, precision: DType | None) -> tuple[Array, Array]:
@@ -117,35 +119,48 @@ def _first_guess(rows: Rows, precision: DType | None) -> tuple[Array, Array]:
 
 
 def statistics_about(
-    rows: Rows, shift: Array, unit: Array | None, precision: DType | None = None
+    rows: Rows,
+    shift: Array,
+    unit: Array | None,
+    precision: DType | None = None,
+    extent: Array | None = None,
 ) -> Statistics:
-    """One pass, which sums (x - shift) / unit."""
+    """One pass, which sums (x - shift) / unit. `extent` is the size of those, if it is not 1."""
     ops, dtype = rows.ops, shift.dtype
+    count = rows.shape[-2] if rows.weights is None else 1  # Weighted sums come out as means.
+    half_gains = ops.xp.ones_like(shift[..., :1])
+    is_half = precision is not None and precision != dtype
+    if is_half:
+        half_gains = (rows.shape[-2] / count) ** 0.5 / (
+            half_gains if extent is None else nonzero(extent)
+        )
 
     def sums(x: Array, weights: Array | None) -> Sums:
-        block = shifted(x, shift, unit, weights)
-        if weights is None:
-            return accumulate(block, None, precision)
-        gains = row_gains(weights, rows.count, dtype)
-        block *= gains
-        return accumulate(block, gains, precision)
+        block, gains = shifted(x, shift, unit, weights), None
+        if weights is not None:
+            gains = row_gains(weights, rows.count, dtype)
+            block *= gains
+        return accumulate(block, gains, precision, half_gains)
 
     size = rows_per_block(rows.x, dtype, precision)
     total = ops.reduce_blocks(sums, [rows.x, rows.weights], size)
-    count = rows.shape[-2] if rows.weights is None else 1
     offset = total.totals / count
     spread = root(total.squares / count - offset**2)
 
     scatter = scatter_unit = None
     if precision is not None:
+        if is_half:
+            total = total._replace(
+                totals=total.totals * half_gains, squares=total.squares * half_gains**2
+            )
         scatter = scatter_of(total, precision)
-        scatter = scatter._replace(matrix=scatter.matrix - total.totals.mT * offset)
-        scatter_unit = (ops.xp.ones_like(offset) if unit is None else unit) / math.sqrt(count)
+        scatter = scatter._replace(matrix=scatter.matrix - total.totals.mT * (total.totals / count))
+        scatter_unit = (1.0 if unit is None else unit) / (math.sqrt(count) * half_gains)
     if unit is not None:
         offset, spread = offset * unit, spread * unit
     mean, remainder = two_floats(shift, offset)
     return Statistics(
-        count=ops.xp.zeros_like(mean[..., :1]) + rows.count,
+        count=ops.xp.ones_like(shift[..., :1]) * rows.count,
         mean=mean,
         remainder=remainder,
         spread=spread,

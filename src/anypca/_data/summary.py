@@ -15,7 +15,7 @@ from anypca._data.centring import Terms, centring_for
 from anypca._data.operator import Centred
 from anypca._data.rows import ROWS, Rows
 from anypca._data.statistics import Statistics, pooled
-from anypca._linalg.basics import diagonal, split_at_float32
+from anypca._linalg.basics import diagonal, nonzero, split_at_float32
 from anypca._linalg.eigen import all_eigenpairs, square_root
 
 T = TypeVar("T")
@@ -131,7 +131,7 @@ def _stored(statistics: Statistics, is_single: bool, is_split: bool) -> Summary:
         scatter = Scatter(matrix=ops.gram(scatter.matrix), rounding=0 * statistics.spread)
     elif not is_single and isinstance(scatter, Scatter):
         scatter = Factor(matrix=square_root(scatter.matrix))
-    statistics = statistics._replace(scatter=scatter, is_moderate=False)
+    statistics = statistics._replace(scatter=scatter, is_moderate=False, is_near_zero=False)
     if not is_split:
         return Summary(high=statistics, low=None)
     return Summary(
@@ -188,7 +188,9 @@ def _first_stored(statistics: Statistics, count: Array, is_single: bool, is_spli
     else:
         scatter = _compact(scatter.matrix)
     count = ops.xp.zeros_like(statistics.count) + count
-    return _stored(statistics._replace(count=count, scatter=scatter), is_single, is_split)
+    unit = ops.xp.zeros_like(statistics.spread) + statistics.unit
+    statistics = statistics._replace(count=count, scatter=scatter, unit=unit)
+    return _stored(statistics, is_single, is_split)
 
 
 @step
@@ -218,6 +220,7 @@ class _Rotated(Tree):
 def _standardised(rows: Rows, statistics: Statistics) -> tuple[Centred, Array]:
     """The rows with columns of one size, and the unit that takes them back."""
     is_single, is_sparse = rows.dtype == rows.ops.xp.float32, rows.filled is not None
+    statistics = statistics._replace(count=nonzero(statistics.count))  # No row may count.
     centring, scatter = centring_for(statistics, True, True, 0.0, is_single, is_sparse)
     return Centred(rows, centring.terms, rows.count, scatter), centring.scale * centring.size
 

@@ -241,7 +241,7 @@ def _fitted(statistics: Statistics, center: Array, standardize: Array, plan: Pla
         method = first_method(operator.source, plan.goal, can_loop=False)
     elif method == "auto":
         method = "covariance"
-    plan = dataclasses.replace(plan, n_samples=1.0)
+    plan = dataclasses.replace(plan, n_samples=statistics.count)
     model = fit_centred(operator, centring, method, plan)
     return model._with_split_mean() if plan.is_single else model
 

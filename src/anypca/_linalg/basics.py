@@ -5,14 +5,12 @@ from anypca._backend import Array, backend_of
 
 def nonzero(a: Array) -> Array:
     """`a` with ones for its zeros: a safe divisor."""
-    return backend_of(a).xp.where(a == 0, 1.0, a)
+    return backend_of(a).nonzero(a)
 
 
 def root(a: Array) -> Array:
     """The square root, and 0 where rounding has made `a` negative."""
-    xp = backend_of(a).xp
-    vanishes = a <= 0
-    return xp.where(vanishes, 0.0, xp.sqrt(xp.where(vanishes, 1.0, a)))
+    return backend_of(a).root(a)
 
 
 def length(a: Array) -> Array:

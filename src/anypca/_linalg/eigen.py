@@ -6,6 +6,8 @@ from anypca._linalg.basics import diagonal, nonzero, root, squared_norms
 
 # LAPACK's eigenvalues and singular values are right to this share of the largest.
 LAPACK_ERROR = 8 * FLOAT64_EPSILON
+# With a column this far above the median one, a float32 `eigh` would lose the smaller values.
+_MOST_UNEVEN = 300
 
 
 class Eigenpairs(Tree):
@@ -73,13 +75,25 @@ def graded_eigenpairs(matrix: Array) -> Eigenpairs:
     return Eigenpairs(values=values, vectors=vectors, errors=errors, coupling=errors[..., :1])
 
 
-@step
 def all_eigenpairs(matrix: Array) -> Eigenpairs:
     """The eigenpairs of a semidefinite matrix, in the quickest precision that is likely to do."""
     ops, size = backend_of(matrix), matrix.shape[-1]
+    if size <= ops.profile.largest_float64_eigh or matrix.dtype == ops.wide:
+        return float64_eigenpairs(matrix)
+    squares = ops.xp.sort(diagonal(matrix), axis=-1)
+    is_even = squares[..., -1] <= _MOST_UNEVEN * squares[..., size // 2]
+    return ops.unless(is_even, lambda: _eigenpairs(matrix), lambda: float64_eigenpairs(matrix))
+
+
+def float64_eigenpairs(matrix: Array) -> Eigenpairs:
+    ops = backend_of(matrix)
+    return _eigenpairs(ops.cast(matrix, ops.wide))
+
+
+@step
+def _eigenpairs(matrix: Array) -> Eigenpairs:
+    ops, size = backend_of(matrix), matrix.shape[-1]
     xp = ops.xp
-    if size <= ops.profile.largest_float64_eigh:
-        matrix = ops.cast(matrix, ops.wide)
     # Sunk far below all others, the directions of empty columns cannot mix with them.
     squares = diagonal(matrix)
     depth = xp.sum(squares, axis=-1, keepdims=True)
@@ -93,7 +107,7 @@ def all_eigenpairs(matrix: Array) -> Eigenpairs:
         vectors = xp.where(is_sunk[..., None] == is_empty[..., None, :], vectors, 0.0)
         values, vectors, errors, coupling = _checked(matrix, vectors)
     return Eigenpairs(
-        values=ops.cast(xp.where(values < 0, 0.0, values), ops.wide),
+        values=ops.cast(xp.maximum(values, 0.0), ops.wide),
         vectors=ops.cast(vectors, ops.wide),
         errors=ops.cast(xp.where(is_sunk, 0.0, errors), ops.wide),
         coupling=ops.cast(coupling, ops.wide),

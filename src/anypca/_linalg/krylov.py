@@ -233,7 +233,7 @@ def _allowed_unconverged(values: Array, slack: Array, floor: Array, target: Targ
     """The floor is there for rounding, and the variance that is left over has its own tolerance."""
     xp, count, tolerance = backend_of(values).xp, target.count, target.tolerance
     wanted = values[..., :count]
-    relative = tolerance._replace(floor=0.0).slack(wanted)
+    relative = tolerance.relative_slack(wanted) + tolerance.noise(wanted)
     allowed = xp.where(wanted > VERY_SMALL * values[..., :1], relative, slack)
     if not target.is_semidefinite or count == values.shape[-1]:
         return allowed

@@ -9,6 +9,7 @@ from anypca._backend import Array, backend_of, step
 from anypca._linalg.basics import diagonal, nonzero, root, squared_norms
 
 _LEAST_SHIFT = 1e-13  # Above the rounding in a float64 product of unit rows.
+_LEAST_SQUARES = {4: 1e-60, 8: 1e-280}  # By bytes: a zero row gets a gain that the dtype can hold.
 _SHORTEST_SQUARE = 1e-24  # A shorter row's squares may have underflowed, so it counts as zero.
 _NEARLY_ORTHOGONAL = 0.25  # Cholesky QR is exact below this squared distance from the identity.
 # With this shift, a row keeps most of its length only if a tenth of it was new.
@@ -27,24 +28,25 @@ def cholesky_mixing(rows: Array) -> Array:
     They are off by the rounding times the condition number, so a second round makes them exact.
     """
     ops = backend_of(rows)
-    return ops.cast(ops.in_float64(_normalised_mixing, rows), rows.dtype)
+    return ops.cast(ops.in_float64(_shifted_mixing, rows), rows.dtype)
 
 
 def cholesky_qr(rows: Array) -> Array:
     return backend_of(rows).matmul(cholesky_mixing(rows), rows)
 
 
-def _normalised_mixing(rows: Array) -> Array:
+def _shifted_mixing(rows: Array) -> Array:
     ops = backend_of(rows)
     products = ops.gram(ops.cast(rows, ops.wide).mT)
-    gains = 1 / nonzero(root(diagonal(products)))[..., None, :]
-    return _inverse_factor(products * gains * gains.mT, _LEAST_SHIFT) * gains
+    least = _LEAST_SQUARES[ops.itemsize(rows.dtype)]
+    return _inverse_factor(products, _LEAST_SHIFT * products + least, _LEAST_SHIFT)
 
 
-def _inverse_factor(products: Array, shift: float) -> Array:
+def _inverse_factor(products: Array, lift: Array, shift: float) -> Array:
+    """With the diagonal raised by `lift`: `shift`, for unit rows, which stay as they are."""
     ops = backend_of(products)
-    shifted = products + shift * ops.eye(products.shape[-1], products.dtype)
-    return ops.invert_lower(ops.cholesky(shifted / (1 + shift)))  # Exact for orthonormal rows.
+    shifted = products + lift * ops.eye(products.shape[-1], products.dtype)
+    return ops.inverse_cholesky(shifted / (1 + shift))
 
 
 @step
@@ -52,7 +54,7 @@ def new_directions(rows: Array, basis: Array) -> Array:
     """Orthonormal rows that span what `rows` add to a basis. Those that add nothing become zero."""
     ops = backend_of(rows)
     rows = project_out(cholesky_qr(project_out(rows, basis)), basis)
-    rows = ops.matmul(_inverse_factor(ops.gram(rows.mT), _REVEALING_SHIFT), rows)
+    rows = ops.matmul(_inverse_factor(ops.gram(rows.mT), _REVEALING_SHIFT, _REVEALING_SHIFT), rows)
     is_new = squared_norms(rows)[..., None] > _MOSTLY_KEPT
     return cholesky_qr(project_out(ops.xp.where(is_new, rows, 0.0), basis))
 
@@ -90,7 +92,8 @@ def _overlaps(rows: Array) -> tuple[Array, Array, Array]:
 
 @step
 def _mixed(rows: Array, cosines: Array, gains: Array) -> Array:
-    return backend_of(rows).matmul(_inverse_factor(cosines, 0.0) * gains, rows)
+    ops = backend_of(rows)
+    return ops.matmul(ops.inverse_cholesky(cosines) * gains, rows)
 
 
 @step

@@ -8,19 +8,18 @@ which is as accurate as an SVD.
 
 import functools
 import math
-from collections.abc import Callable
 
 import numpy as np
 
 from anypca import _tuning
 from anypca._backend import Array, DType, Tree, backend_of
 from anypca._contract import EXACT_ENTRIES, FLOAT64_EPSILON, Tolerance
-from anypca._data.accumulator import Scatter
+from anypca._data.accumulator import Scatter, crowding
 from anypca._data.operator import Centred
 from anypca._data.rows import Source
 from anypca._linalg import chebyshev, krylov
 from anypca._linalg.basics import diagonal, root
-from anypca._linalg.eigen import Eigenpairs, all_eigenpairs, graded_eigenpairs
+from anypca._linalg.eigen import Eigenpairs, all_eigenpairs, float64_eigenpairs, graded_eigenpairs
 from anypca._solvers import cost
 from anypca._solvers.judge import outside_shares, with_rounding
 from anypca._solvers.problem import Goal, Solution, solution_of
@@ -44,8 +43,11 @@ class _Estimate(Tree):
 
     def judged(self, goal: Goal, first_measured: int) -> Solution:
         pairs = with_rounding(self.pairs, self.rounding, self.edge, first_measured)
-        count = goal.count_among(pairs.values)
-        return solution_of(pairs, count, goal.tolerance, self.rest, self.rest_error)
+        count, slack = (
+            goal.count_among(pairs.values),
+            goal.tolerance.slack(pairs.values, pairs.vectors),
+        )
+        return solution_of(pairs, count, slack, self.rest, self.rest_error)
 
 
 def precisions(source: Source, goal: Goal) -> list[DType]:
@@ -111,7 +113,13 @@ def _decomposed(scatter: Scatter, goal: Goal) -> tuple[_Estimate, Solution]:
     estimate = _Estimate(
         pairs=pairs, rounding=scatter.rounding, edge=edge, rest=rest, rest_error=rest_error
     )
-    return estimate, estimate.judged(goal, first_measured=size)
+    # By Weyl's inequality no value has moved further than this, which mostly settles the matter.
+    worst = crowding(size) * ops.cast(xp.max(scatter.rounding, axis=-1), ops.wide)
+    bounded, slack = pairs._replace(errors=pairs.errors + worst), goal.tolerance.relative_slack
+    quick = solution_of(
+        bounded, goal.count_among(pairs.values), slack(pairs.values), rest, rest_error
+    )
+    return estimate, quick.or_else(lambda: estimate.judged(goal, first_measured=size))
 
 
 def _leading_pairs(scatter: Scatter, goal: Goal) -> Eigenpairs:
@@ -162,9 +170,7 @@ def measure_all(operator: Centred, pairs: Eigenpairs, goal: Goal) -> Solution:
         rest=nothing,
         rest_error=nothing,
     )
-    unsolved = solution_of(
-        pairs._replace(errors=pairs.errors + math.inf), goal.count, goal.tolerance
-    )
+    unsolved = solution_of(pairs, goal.count, slack=0 * pairs.values - math.inf)
 
     def advance(state: tuple[_Estimate, Solution]) -> tuple[_Estimate, Solution]:
         again = functools.partial(_measured, operator, state[0], 0, goal)
@@ -188,8 +194,7 @@ def _rayleigh_ritz(
     ops, first = backend_of(basis), estimate.pairs.values.shape[-1] - basis.shape[-2]
     xp, epsilon, kept = ops.xp, ops.epsilon(basis.dtype), estimate.pairs.first(first)
 
-    def by(solver: Callable[[Array], Eigenpairs]) -> tuple[_Estimate, Solution]:
-        small = solver(projected)
+    def by(small: Eigenpairs) -> tuple[_Estimate, Solution]:
         vectors = ops.matmul(ops.cast(small.vectors, basis.dtype), basis)
         values = xp.concat([ops.cast(kept.values, ops.wide), small.values], axis=-1)
         vectors = xp.concat([ops.cast(a, ops.wide) for a in (kept.vectors, vectors)], axis=-2)
@@ -212,6 +217,14 @@ def _rayleigh_ritz(
         return result, result.judged(goal, first)
 
     if ops.is_traced(projected):
-        return by(graded_eigenpairs)
-    quick = by(all_eigenpairs)
-    return ops.unless(quick[1].is_right, lambda: quick, lambda: by(graded_eigenpairs))
+        return by(graded_eigenpairs(projected))
+    # Each of these costs several times the one before, and resolves smaller values.
+    solvers = [all_eigenpairs, float64_eigenpairs, graded_eigenpairs]
+    for solver in solvers[projected.shape[-1] <= ops.profile.largest_float64_eigh :]:
+        small = solver(projected)
+        result, solution = by(small)
+        kept_errors = small.errors[..., : solution.values.shape[-1] - first]
+        is_resolved = kept_errors <= solution.errors[..., first:] / 2
+        if ops.holds(solution.is_right[..., first:] | is_resolved):
+            break
+    return result, solution

@@ -90,16 +90,19 @@ class Solution(Tree):
 
 @step
 def solution_of(
-    pairs: Eigenpairs, count: int, tolerance: Tolerance, rest: Array = 0.0, rest_error: Array = 0.0
+    pairs: Eigenpairs, count: int, slack: Array, rest: Array = 0.0, rest_error: Array = 0.0
 ) -> Solution:
     """The first `count` pairs. `rest` is the share of the variance that is in none of the pairs."""
-    ops, kept = backend_of(pairs.values), pairs.first(count)
-    is_spare = ops.cast(ops.arange(pairs.values.shape[-1]) >= count, pairs.values.dtype)
+    xp, kept = pairs.ops.xp, pairs.first(count)
+    leftover = leftover_error = xp.zeros_like(kept.values[..., :1])
+    if count < pairs.values.shape[-1]:
+        spare = pairs.values[..., count:], pairs.errors[..., count:]
+        leftover, leftover_error = (xp.sum(a, axis=-1, keepdims=True) for a in spare)
     return Solution(
         values=kept.values,
         vectors=kept.vectors,
         errors=kept.errors,
-        is_right=kept.errors <= tolerance.slack(kept.values, kept.vectors),
-        leftover=rest + ops.xp.sum(is_spare * pairs.values, axis=-1, keepdims=True),
-        leftover_error=rest_error + ops.xp.sum(is_spare * pairs.errors, axis=-1, keepdims=True),
+        is_right=kept.errors <= slack[..., :count],
+        leftover=rest + leftover,
+        leftover_error=rest_error + leftover_error,
     )

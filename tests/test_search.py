@@ -1,0 +1,109 @@
+"""A seeded search for wrong results. `--long` makes it a hundred times as long."""
+
+import collections
+
+import problems
+import pytest
+from threadpoolctl import threadpool_limits
+
+import anypca
+from anypca._data import operator
+from anypca._linalg import chebyshev, krylov
+from anypca._solvers import covariance
+
+LONGER = 100
+
+
+@pytest.fixture
+def seeds(request, lib):
+    """Seeds that differ between the backends. JAX compiles for each problem, so it gets few."""
+
+    def take(count):
+        count *= LONGER if request.config.getoption("long") else 1
+        first = 1000 * sum(f"{lib.name}{lib.dtype.__name__}".encode())
+        return range(first, first + max(count // (10 if "jax" in lib.name else 1), 2))
+
+    return take
+
+
+def check(lib, problem, fit):
+    options = dict(problem.options)
+    if "weights" in options:
+        options["weights"] = lib(options["weights"])
+    model = fit(lib(problem.x), problem.k, **options)
+    misses = problems.misses(lib, model, problem)
+    assert {name: share for name, share in misses.items() if not share <= 1} == {}, problem.name
+    return model
+
+
+def test_small_problems(lib, seeds):
+    for seed in seeds(20):
+        check(lib, problems.problem(seed, lib.dtype, problems.SMALL), anypca.fit)
+
+
+def test_small_problems_in_streams(lib, seeds):
+    def fit(x, k, weights=None, **options):
+        cuts = [slice(0, 5), slice(5, 7), slice(7, x.shape[0])]
+        batches = [(x[cut, :], None if weights is None else weights[cut]) for cut in cuts]
+        return sum(anypca.moments(rows, weights=w) for rows, w in batches).fit(k, **options)
+
+    for seed in seeds(8):
+        check(lib, problems.problem(seed, lib.dtype, problems.SMALL[:4]), fit)
+
+
+@pytest.mark.single
+@pytest.mark.only("numpy", "torch", "cupy")
+def test_large_problems(lib, seeds):
+    for seed in seeds(1)[::2]:
+        check(lib, problems.problem(seed, lib.dtype, problems.LARGE), anypca.fit)
+
+
+@pytest.mark.only("jax", "strict")
+@pytest.mark.single
+def test_large_problems_on_the_slower_backends(lib, seeds, request):
+    if not request.config.getoption("long"):
+        pytest.skip("only with --long")
+    for seed in seeds(1)[:10]:
+        check(lib, problems.problem(seed, lib.dtype, problems.LARGE), anypca.fit)
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """How often each route has been taken."""
+    counts = collections.Counter()
+
+    def count(owner, name, label):
+        function = getattr(owner, name)
+        monkeypatch.setattr(
+            owner, name, lambda *a, **k: counts.update([label]) or function(*a, **k)
+        )
+
+    count(operator.Centred, "_reduce", "later passes")
+    count(chebyshev, "leading_eigenpairs", "chebyshev")
+    count(covariance, "all_eigenpairs", "eigh")
+    count(krylov, "leading_eigenpairs", "krylov")
+    count(covariance, "_measured", "measured")
+    return counts
+
+
+@pytest.mark.only("numpy")
+@pytest.mark.single
+def test_the_search_reaches_every_route(lib, calls):
+    reached = set()
+    for seed in SEEDS_OF_EACH_ROUTE:
+        calls.clear()
+        with threadpool_limits(1):
+            model = check(lib, problems.problem(seed, lib.dtype, problems.LARGE), anypca.fit)
+        if model.solver == "covariance" and not calls["later passes"]:
+            reached.add("one pass")
+        if calls["chebyshev"] and not calls["eigh"]:
+            reached.add("chebyshev")
+        if calls["krylov"] and model.solver == "randomized":
+            reached.add("krylov")
+        if calls["measured"]:
+            reached.add("measured")
+        reached.add(model.solver)
+    assert reached >= {"one pass", "chebyshev", "krylov", "measured", "gram"}
+
+
+SEEDS_OF_EACH_ROUTE = [0]
