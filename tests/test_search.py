@@ -4,7 +4,6 @@ import collections
 
 import problems
 import pytest
-from threadpoolctl import threadpool_limits
 
 import anypca
 from anypca._data import operator
@@ -12,6 +11,7 @@ from anypca._linalg import chebyshev, krylov
 from anypca._solvers import covariance
 
 LONGER = 100
+SEEDS_OF_EACH_ROUTE = [2, 3, 6, 11, 15]
 
 
 @pytest.fixture
@@ -52,18 +52,10 @@ def test_small_problems_in_streams(lib, seeds):
 
 
 @pytest.mark.single
-@pytest.mark.only("numpy", "torch", "cupy")
-def test_large_problems(lib, seeds):
-    for seed in seeds(1)[::2]:
-        check(lib, problems.problem(seed, lib.dtype, problems.LARGE), anypca.fit)
-
-
-@pytest.mark.only("jax", "strict")
-@pytest.mark.single
-def test_large_problems_on_the_slower_backends(lib, seeds, request):
-    if not request.config.getoption("long"):
-        pytest.skip("only with --long")
-    for seed in seeds(1)[:10]:
+def test_large_problems(lib, seeds, request):
+    if not request.config.getoption("long") and lib.name != "torch":
+        pytest.skip("NumPy's are below, and the others run with --long")
+    for seed in seeds(1)[:50]:
         check(lib, problems.problem(seed, lib.dtype, problems.LARGE), anypca.fit)
 
 
@@ -92,8 +84,7 @@ def test_the_search_reaches_every_route(lib, calls):
     reached = set()
     for seed in SEEDS_OF_EACH_ROUTE:
         calls.clear()
-        with threadpool_limits(1):
-            model = check(lib, problems.problem(seed, lib.dtype, problems.LARGE), anypca.fit)
+        model = check(lib, problems.problem(seed, lib.dtype, problems.LARGE), anypca.fit)
         if model.solver == "covariance" and not calls["later passes"]:
             reached.add("one pass")
         if calls["chebyshev"] and not calls["eigh"]:
@@ -104,6 +95,3 @@ def test_the_search_reaches_every_route(lib, calls):
             reached.add("measured")
         reached.add(model.solver)
     assert reached >= {"one pass", "chebyshev", "krylov", "measured", "gram"}
-
-
-SEEDS_OF_EACH_ROUTE = [0]

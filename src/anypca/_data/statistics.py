@@ -66,7 +66,8 @@ def _of_part(rows: Rows, _: slice, precision: DType | None, is_exact: bool) -> S
     ops = rows.ops
     statistics, evidence = _about_a_sample(rows, precision)
     mean, offset, spread, extent = ops.read(evidence)
-    is_sound = _is_sound(offset, spread, extent, is_exact)
+    with backend_of(spread).session():
+        is_sound = _is_sound(offset, spread, extent, is_exact)
     if ops.is_traced(is_sound):
         if precision is not None:  # Both branches must give the same shapes.
             statistics = statistics._replace(unit=statistics.unit + 0 * statistics.spread)

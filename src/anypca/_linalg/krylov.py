@@ -140,7 +140,8 @@ def leading_eigenpairs(
             restarts, lambda: begin(_polished(ritz.vectors)), lambda: (space, ritz.residuals)
         )
         space, ritz = extend(space, seeds)
-        return space, ritz, progress.after(ops.read(ritz.shortfalls), passes, restarts)
+        with progress.ops.session():
+            return space, ritz, progress.after(ops.read(ritz.shortfalls), passes, restarts)
 
     def is_done(state: tuple[_Space, Ritz, _Progress]) -> Array:
         return state[2].is_converged | state[2].is_hopeless(patience)
