@@ -54,6 +54,13 @@ class TorchBackend(Backend):
     def to_numpy(self, a: Array) -> np.ndarray:
         return (a.float() if a.dtype == torch.bfloat16 else a).numpy(force=True)
 
+    def read(self, a: Array) -> Array:
+        if self.is_traced(a) or is_plain(a):
+            return super().read(a)
+        return np.array(
+            a.tolist(), f"float{8 * a.itemsize}"
+        )  # Inside `torch.func` it has no memory.
+
     def from_numpy(self, a: np.ndarray, dtype: DType) -> Array:
         native = np.array(a, dtype=a.dtype.newbyteorder("="), order="C")
         return torch.from_numpy(native).to(dtype).to(self.device)

@@ -25,6 +25,7 @@ from anypca._linalg.orthogonal import project_out
 _ROWS_PER_COLUMN = 8  # In a block that is reduced to a triangle.
 # In a block that is multiplied by vectors. More rows than the most would not make that quicker.
 _ROWS_PER_VECTOR, _MOST_ROWS_PER_VECTOR = 2, 16
+_THIN = 4  # A thin product has at most one vector for this many dimensions.
 _FEW_ROWS = 256  # These are a factor as they are.
 
 
@@ -116,9 +117,7 @@ class _Block(NamedTuple):
 class _Part:
     """A part of X, cut into blocks. What all the blocks share is applied once, outside the loop."""
 
-    def __init__(self, rows: Rows, terms: Terms, cut: int, is_thin: bool = False) -> None:
-        if is_thin and terms.is_near_zero and rows.weights is None:  # Read the data as it is.
-            terms = terms._replace(shift=None, offset=terms.offset + terms.shift * terms.gain)
+    def __init__(self, rows: Rows, terms: Terms, cut: int) -> None:
         self.ops = ops = backend_of(terms.gain)
         self.dtype, self.count, self.cut = terms.gain.dtype, rows.count, cut
         self.x, self.column_gains, self.right = rows.x, terms.gain, terms.offset
@@ -185,6 +184,14 @@ class _Part:
         return row_gains(weights, self.count, self.dtype)
 
 
+def _for_product(terms: Terms, rows: Rows, vectors: Array) -> Terms:
+    """A thin product spends its time reading, so it leaves a small mean for the small side."""
+    is_thin = _THIN * vectors.shape[-2] <= vectors.shape[-1]
+    if not (is_thin and terms.is_near_zero and rows.weights is None):
+        return terms
+    return terms._replace(shift=None, offset=terms.offset + terms.shift * terms.gain)
+
+
 @step
 def _scatter(rows: Rows, terms: Terms, cut: int, precision: DType) -> Scatter:
     ops = rows.ops
@@ -207,7 +214,7 @@ def _scatter(rows: Rows, terms: Terms, cut: int, precision: DType) -> Scatter:
 
 @step
 def _product(rows: Rows, terms: Terms, cut: int, vectors: Array) -> Array:
-    part = _Part(rows, terms, cut, is_thin=True)
+    part = _Part(rows, _for_product(terms, rows, vectors), cut)
     times = part.times(vectors)
 
     def both_ways(block: _Block) -> tuple[Array, Array]:
@@ -221,14 +228,14 @@ def _product(rows: Rows, terms: Terms, cut: int, vectors: Array) -> Array:
 
 @step
 def _projected_scatter(rows: Rows, terms: Terms, cut: int, basis: Array) -> Array:
-    part = _Part(rows, terms, cut, is_thin=True)
+    part = _Part(rows, _for_product(terms, rows, basis), cut)
     times = part.times(basis)
     return part.reduce(lambda block: part.ops.gram(times(block)), part.product_rows(basis))
 
 
 @step
 def _scores(rows: Rows, terms: Terms, cut: int, vectors: Array) -> list[Array]:
-    part = _Part(rows, terms, cut, is_thin=True)
+    part = _Part(rows, _for_product(terms, rows, vectors), cut)
     times, size = part.times(vectors), part.product_rows(vectors)
     return [part.ops.map_blocks(lambda *cuts: times(part.block(*cuts)), part.operands, size)]
 

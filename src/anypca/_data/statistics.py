@@ -8,7 +8,7 @@ import functools
 import math
 from typing import Any, Self
 
-from anypca._backend import Array, DType, Tree, map_arrays, static, step
+from anypca._backend import Array, DType, Tree, backend_of, map_arrays, static, step
 from anypca._backend.sparse import Csr, arithmetic_of
 from anypca._data.accumulator import Sums, accumulate, rows_per_block, scatter_of, working_dtype
 from anypca._data.rows import COLUMNS, Rows, Source, row_bytes, row_gains, shifted

@@ -250,6 +250,9 @@ def _projected_eigenpairs(
     ops, count = backend_of(projected), target.count
     xp, is_double = ops.xp, projected.dtype == ops.wide
     projected = ops.cast(projected, ops.wide)
+    # Each entry is known from two images, and the smaller one has the less rounding.
+    sizes = abs(diagonal(projected))[..., None, :]
+    projected = xp.where(sizes <= sizes.mT, projected, projected.mT)
     projected = (projected + projected.mT) / 2
     identity = ops.eye(projected.shape[-1], ops.wide)
     # Sink the zero rows of the basis below every true eigenvalue.

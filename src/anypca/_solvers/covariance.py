@@ -150,7 +150,8 @@ def _leading_pairs(scatter: Scatter, goal: Goal) -> Eigenpairs:
 def _first_doubtful(solution: Solution, width: int) -> int:
     if solution.ops.is_traced(solution.is_right):
         return 0
-    is_right = solution.ops.to_numpy(solution.is_right).reshape(-1, solution.values.shape[-1])
+    ops, shape = solution.ops, (-1, solution.values.shape[-1])
+    is_right = ops.read(ops.cast(solution.is_right, ops.xp.float32)).reshape(shape)
     count = width - int(np.argmin(is_right.all(axis=0)))
     # A few more are measured, since a close neighbour would be coupled to the first.
     return max(width - _ALIGNMENT * math.ceil((count + _ALIGNMENT / 4) / _ALIGNMENT), 0)
