@@ -40,8 +40,9 @@ def on_transpose(solver: Solver, operator: Centred, goal: Goal) -> Solution:
 
     def measured() -> Solution:
         count = rough.values.shape[-1]
-        if goal.may_change_method and _can_hold_all(operator, count):
-            whole = _mapped_back(solver, operator, mixed.with_count(goal.rank))
+        if _can_hold_all(operator, count):
+            every = mixed.with_count(goal.rank)._replace(may_change_method=True)
+            whole = _mapped_back(covariance.solve, operator, every)
             return covariance.measure_all(operator, _as_pairs(whole), goal)
         basis = rough
         if goal.may_change_method:

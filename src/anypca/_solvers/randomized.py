@@ -51,10 +51,10 @@ def iterate(
 
 def _solve(operator: Centred, goal: Goal, patience: float, most: int | None) -> Solution:
     ops, (*stack, n, size) = operator.ops, operator.shape
-    if goal.nulls:  # Being orthogonal to approximate components would not make a direction null.
-        goal = goal.with_count(min(goal.count + goal.nulls, size))
     if krylov.block_width(goal.first_count, size) * _FEWEST_BLOCKS > size:
         return covariance.solve(operator, goal._replace(may_change_method=True))
+    if goal.nulls:  # Being orthogonal to approximate components would not make a direction null.
+        goal = goal.with_count(min(goal.count + goal.nulls, size))
     is_limited = most is None and min(n, size) > MATRIX_LIMIT
     like = ops.xp.zeros((*stack, 1, size), dtype=operator.dtype, device=ops.device)
     limit = _MOST_COMPONENTS if is_limited else most or goal.count
