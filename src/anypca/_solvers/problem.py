@@ -27,6 +27,7 @@ class Goal(Tree):
     rank: int = static(default=0)  # The most components that can have any variance.
     nulls: int = static(default=0)  # Components wanted beyond `count`, which can have none.
     may_change_method: bool = static(default=False)
+    needs_directions: bool = static(default=False)  # To about `tol` themselves, as a gradient does.
 
     @property
     def first_count(self) -> int:

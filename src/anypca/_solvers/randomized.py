@@ -16,6 +16,9 @@ from anypca._solvers.problem import Goal, Solution
 _MOST_COMPONENTS = MATRIX_LIMIT // 4  # The basis holds a few blocks.
 _FEWEST_BLOCKS = 2  # A smaller space is searched all at once.
 _SMALL_RESIDUAL = 0.1  # Beside its value.
+# A direction is right only to about the root of its value's error. Twice the digits take twice
+# the passes.
+_TIGHTER, _LONGER = 1e-4, 2
 _TRACE_ERROR = 1 / 4  # Of the floor: how far the sum of all the values is from 1.
 
 
@@ -38,6 +41,10 @@ def iterate(
 ) -> tuple[krylov.Ritz, int, Array]:
     """Leading eigenpairs of an operator on rows `like`, how many to keep, and if they converged."""
     size = like.shape[-1]
+
+    if goal.needs_directions:
+        tighter = goal.tolerance._replace(relative=_TIGHTER * goal.tolerance.relative)
+        goal, patience = goal._replace(tolerance=tighter), _LONGER * patience
 
     def for_count(count: int, tolerance: Tolerance) -> tuple[krylov.Ritz, Array]:
         start = random_basis(like, krylov.block_width(count, size), goal.seed)
