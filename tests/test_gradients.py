@@ -371,6 +371,30 @@ def test_second_derivatives_of_standardised_and_weighted_scores(lib):
 
 
 @pytest.mark.only("torch")
+@pytest.mark.parametrize("shape", [(200, 40), (30, 40)])
+def test_second_derivatives_of_zca_do_not_feel_small_gaps(lib, shape):
+    x = planted(*shape, 10 - 5e-4 * np.arange(min(shape[0] - 1, 40)))
+    assert_two_derivatives(
+        lib, lambda x: anypca.whiten(x, eps=0.1), lambda x: exact_zca(x, 0.1), x, nudge=3e-4
+    )
+
+
+@pytest.mark.only("torch")
+@pytest.mark.parametrize("fit", [lambda x: anypca.fit(x, 3), lambda x: anypca.fit(x).truncate(3)])
+def test_second_derivatives_of_a_few_components_whitened_and_coloured(lib, fit):
+    def both_ways(x):
+        whitening = fit(x).whitening()
+        return whitening.transform(lib(X)) + whitening.inverse_transform(lib(X))
+
+    def exact(x):
+        values, vectors = (a[..., 3:] for a in np.linalg.eigh(np.cov(x.T)))
+        white = (X - x.mean(0)) @ (vectors / np.sqrt(values)) @ vectors.T
+        return white + X @ (vectors * np.sqrt(values)) @ vectors.T + x.mean(0)
+
+    assert_two_derivatives(lib, both_ways, exact, planted(30, 6, [9, 6, 6, 3, 1, 1]))
+
+
+@pytest.mark.only("torch")
 @pytest.mark.parametrize("group_size", [None, 3])
 def test_a_gradient_penalty_through_batch_whitening(lib, group_size):
     def exact(x):

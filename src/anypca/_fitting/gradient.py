@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
+from typing import Any
 
 from anypca import _tuning
 from anypca._backend import Array, is_array, map_arrays, step
@@ -13,12 +14,10 @@ from anypca._fitting.plan import Plan
 from anypca._linalg.basics import nonzero
 from anypca._linalg.derivative import Known, perturbation
 from anypca._model.model import Model
+from anypca._model.whitening import Span
 from anypca._solvers import choice, cost
 
 Fit = Callable[[Rows, Plan], Model]
-
-# A direction is right only to about the root of its variance's error, and a gradient needs it.
-_TIGHTER = 1e-4
 
 
 def fit_differentiably(rows: Rows, plan: Plan, fit: Fit) -> Model:
@@ -49,10 +48,9 @@ def _fit_for_gradient(rows: Rows, plan: Plan, fit: Fit) -> tuple[Model, Known]:
     if method == "auto":
         method = choice.first_method(rows, goal, can_loop)
 
-    if method == "randomized":
-        tolerance = goal.tolerance._replace(relative=_TIGHTER * goal.tolerance.relative)
-        plan = dataclasses.replace(plan, goal=goal._replace(tolerance=tolerance))
-    elif count < goal.rank and (not can_loop or _whole_pays(rows, count)):
+    plan = dataclasses.replace(plan, goal=goal._replace(needs_directions=True))
+    is_direct = method != "randomized"
+    if is_direct and count < goal.rank and (not can_loop or _whole_pays(rows, count)):
         plan = _with_count(plan, goal.rank)
         # The caller asked for none of the others, so no warning may be about them.
         plan = dataclasses.replace(plan, goal=plan.goal._replace(may_change_method=True))
@@ -116,4 +114,15 @@ def _perturbed(model: Model, known: Known, live: Live, is_formed: bool) -> dict[
         "total_norm": model.total_norm * xp.sqrt(1 + total_growth)[..., 0],
         "leftover_norm": leftover[..., 0],
         "ties": ties / (1 + total_growth[..., None]),
+        "span": _span(model, known, operator),
     }
+
+
+def _span(model: Model, known: Known, operator: Any) -> Span:
+    ops, count = model.ops, model.n_components
+    # Null directions are left apart, since a whitening may drop them.
+    is_discarded = ops.xp.zeros_like(known.values[..., count:], dtype=ops.xp.bool)
+    is_joined = ops.xp.concat([~model._is_null(), is_discarded], axis=-1)
+    growth, turn, ties = perturbation(known._replace(is_joined=is_joined), count, operator)
+    coupling = ties + growth[..., None] * ops.eye(count, growth.dtype)
+    return Span(turn=turn, coupling=coupling, is_given=ops.xp.ones_like(growth[..., :1]))

@@ -29,6 +29,7 @@ class Known(Tree):
     vectors: Array  # (..., m, size)
     slacks: Array  # (..., m). Values that are no further apart than this are tied.
     is_whole: bool = static()  # Whether all other eigenvalues are 0.
+    is_joined: Array | None = None  # (..., m). These count as one tie, whatever their values.
 
 
 class Perturbation(NamedTuple):
@@ -69,7 +70,10 @@ def _gaps(known: Known, count: int) -> Array:
 
 def _is_tied(known: Known, count: int) -> Array:
     slacks = known.ops.xp.maximum(known.slacks[..., :count, None], known.slacks[..., None, :])
-    return abs(_gaps(known, count)) <= slacks
+    is_close = abs(_gaps(known, count)) <= slacks
+    if known.is_joined is None:
+        return is_close
+    return is_close | (known.is_joined[..., :count, None] & known.is_joined[..., None, :])
 
 
 def _resolve(known: Known, operator: Any, rows: Array) -> Array:

@@ -16,7 +16,7 @@ from anypca._model.imputer import LEAST_NOISE_POWER, Imputer
 from anypca._model.mapping import per_problem
 from anypca._model.rotation import Rotation, rotation_of
 from anypca._model.spectrum import Spectrum
-from anypca._model.whitening import Whitening, whitening_of
+from anypca._model.whitening import Span, Whitening, whitening_of
 
 FLOAT64_EPSILON = 2.0**-52
 _MAIN_FEATURES = 3  # Named for each component in the summary.
@@ -63,6 +63,7 @@ class Model(Spectrum):
     # Zero, but carries the gradient that tied components cannot. Absent if none is wanted,
     # except in JAX, where a tree's structure must not depend on that.
     ties: Array | None = None
+    span: Span | None = None  # Likewise, for ZCA.
 
     @property
     def loadings(self) -> Any:
@@ -197,17 +198,19 @@ class Model(Spectrum):
 
     def detach(self) -> Self:
         """The same model with no autograd graph, so that no gradient reaches the fitted data."""
-        return super().detach()._replace(ties=None)._with_fixed_structure()
+        return super().detach()._replace(ties=None, span=None)._with_fixed_structure()
 
     def _loadings(self) -> Array:
         with self.ops.session():
             return (self.components * self._deviations()[..., None]).mT
 
     def _with_fixed_structure(self) -> Self:
-        if self.ties is not None or not self.ops.profile.fixed_shapes:
+        if self.span is not None or not self.ops.profile.fixed_shapes:
             return self
-        ties = self.ops.xp.zeros_like(self.components[..., : self.n_components])
-        return self._replace(ties=ties)
+        turn = self.ops.xp.zeros_like(self.components)
+        zeros = turn[..., : self.n_components]
+        span = Span(turn=turn, coupling=zeros, is_given=turn[..., 0, :1])
+        return self._replace(ties=zeros if self.ties is None else self.ties, span=span)
 
     def _imputing(self) -> Self:
         """The same model, but it fills the holes in rows."""
@@ -337,7 +340,9 @@ class Model(Spectrum):
                 components=self.components[..., :count, :],
                 leftover_norm=length(self.ops.xp.concat(dropped, axis=-1))[..., 0],
                 ties=None if self.ties is None else self.ties[..., :count, :count],
+                span=None,
             )
+            ._with_fixed_structure()
         )
 
     def _main_features(self) -> list[tuple[str, ...]] | None:

@@ -3,13 +3,25 @@
 import math
 from typing import Any
 
-from anypca._backend import Array, is_array, static, step
+from anypca._backend import Array, Tree, is_array, static, step
 from anypca._input.features import FeatureAxis
 from anypca._input.request import check_choice, check_number
 from anypca._linalg.basics import hypot, nonzero
 from anypca._linalg.orthogonal import project_out
 from anypca._model.apply import Side, apply, features
 from anypca._model.mapping import Mapping, per_problem
+
+
+class Span(Tree):
+    """Zeros that carry the derivatives of a model's components as one subspace.
+
+    Those of single components grow as the gaps between variances shrink. In a ZCA they cancel,
+    but their rounding does not, so it takes these instead.
+    """
+
+    turn: Array  # (k, d), of an orthonormal basis that starts as the components.
+    coupling: Array  # (k, k), the change of the covariance in that basis, as shares of the total.
+    is_given: Array  # (1,), 0 where these are only there to keep the structure of a tree.
 
 
 class Whitening(Mapping):
@@ -108,6 +120,8 @@ def whitening_of(model: Any, method: str, eps: float) -> Whitening:
     check_number("eps", eps, least=0)
     k, d = model.components.shape[-2:]
     fuse = method == "zca" and k == d
+    if method == "zca" and model.span is not None:
+        model = _as_one_tie(model)
     forward, backward = _matrices(model, math.sqrt(eps), eps == 0, fuse)
     outside_gain = 0.0
     if method == "zca" and eps > 0 and k < d:
@@ -132,6 +146,22 @@ def whitening_of(model: Any, method: str, eps: float) -> Whitening:
 
 
 @step
+def _as_one_tie(model: Any) -> Any:
+    """An equal model, whose derivatives are those of its `span`."""
+    ops, span = model.ops, model.span
+    where, is_given = ops.xp.where, span.is_given > 0
+    components, values, total = map(
+        ops.stop_gradient, (model.components, model.singular_values, model.total_norm)
+    )
+    return model._replace(
+        components=where(is_given[..., None], components + span.turn, model.components),
+        singular_values=where(is_given, values, model.singular_values),
+        total_norm=where(is_given[..., 0], total, model.total_norm),
+        ties=where(is_given[..., None], span.coupling, model.ties),
+    )
+
+
+@step
 def _matrices(model: Any, ridge: float, drop_null: bool, fuse: bool) -> tuple[Array, Array]:
     ops, components = model.ops, model.components
     xp = ops.xp
@@ -141,16 +171,14 @@ def _matrices(model: Any, ridge: float, drop_null: bool, fuse: bool) -> tuple[Ar
     live = ops.cast(is_live, roots.dtype)[..., None]
     forward, backward = live / roots * components, live * roots * components
     if model.ties is not None:
-        # The divided differences of λ^(±1/2), in a form that holds at a tie.
+        # The changes in the matrix's root and in its inverse, to second order, with no gaps.
         total = nonzero(model._deviation_of(model.total_norm))[..., None, None]
         shares = roots / total
         slopes = model.ties * live * live.mT / (shares + shares.mT)
-        forward = forward - ops.matmul(slopes / nonzero(shares * shares.mT * total), components)
-        backward = backward + ops.matmul(slopes * total, components)
-        # The second-order terms of the same powers.
-        relative = slopes / nonzero(shares)
-        bend = ops.matmul(ops.matmul(relative, relative), components)
-        forward, backward = forward + 3 * bend / (2 * roots), backward - bend * roots / 2
+        of_root = slopes - ops.matmul(slopes, slopes) / (shares + shares.mT)
+        of_inverse = (ops.matmul(slopes, slopes / shares) - of_root) / shares / shares.mT
+        forward = forward + ops.matmul(of_inverse / total, components)
+        backward = backward + ops.matmul(of_root * total, components)
     if fuse:
         return ops.inner(components, forward), ops.inner(components, backward)
     return forward, backward

@@ -177,6 +177,10 @@ def _statistics(fields: Fields) -> Statistics:
     return Statistics(**_attributes(fields, _STATISTICS), scatter=scatter)
 
 
+def _model(fields: Fields) -> Model:
+    return Model(**_attributes(fields, _MODEL))._with_fixed_structure()
+
+
 def _moments(fields: Fields) -> Moments:
     rest = dict(fields)
     own = {name: rest.pop(name) for name in _MOMENTS if name in rest}
@@ -207,7 +211,7 @@ class Kind(NamedTuple):
 
 
 KINDS = {
-    "Model": Kind(Model, _MODEL),
+    "Model": Kind(Model, _MODEL, _model),
     "Whitening": Kind(Whitening, _WHITENING),
     "Rotation": Kind(Rotation, _ROTATION),
     "KernelModel": Kind(KernelModel, _KERNEL_MODEL),
