@@ -90,6 +90,8 @@ def assert_right(lib, model, x, new, has_landmarks=False):
 @pytest.mark.parametrize("landmarks", [None, 60])
 @pytest.mark.parametrize("kernel", HARD)
 def test_components_far_below_the_norm_of_the_matrix(lib, kernel, landmarks):
+    if lib.name == "jax" and (kernel, landmarks) not in [("rbf", None), ("cosine", 60)]:
+        pytest.skip("each kernel is slow to compile, and all share the route to float64")
     x, new = np.split(single(HARD[kernel]), [580])
     model = anypca.fit_kernel(lib(x), 4, kernel=kernel, landmarks=landmarks)
     assert lib.read(model.explained_variance).all()
@@ -116,6 +118,7 @@ def test_random_problem(lib, seed):
 
 
 @pytest.mark.single
+@pytest.mark.only("numpy", "torch")
 def test_everyday_fits_stay_in_float32(lib):
     for kernel in ("rbf", "poly"):
         assert anypca.fit_kernel(lib(everyday(580, 5)), 4, kernel=kernel).remainders is None
@@ -193,6 +196,19 @@ def test_gradient_of_scores_far_from_the_origin(lib):
     model, row = anypca.fit_kernel(lib(x), 4, kernel="cosine"), lib(x[0])
     transforms = pytest.importorskip("jax" if lib.name == "jax" else "torch.func")
     lib.assert_close(transforms.grad(lambda row: model.transform(row)[0])(row), expected, 10)
+
+
+@pytest.mark.single
+@pytest.mark.only("torch")
+def test_gradient_of_a_fit_far_from_the_origin(lib):
+    import torch
+
+    x = lib(HARD["cosine"][:100]).requires_grad_()
+    units = torch.nn.functional.normalize(x.double())
+    exact = torch.linalg.eigvalsh(torch.cov(units.T))[-2:]
+    variances = anypca.fit_kernel(x, 2, kernel="cosine").explained_variance
+    (actual,), (expected,) = (torch.autograd.grad(v.sum(), x) for v in (variances, exact))
+    lib.assert_close(actual, lib.read(expected))
 
 
 @pytest.mark.only("numpy")

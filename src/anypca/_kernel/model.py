@@ -197,10 +197,13 @@ class KernelModel(Spectrum):
         return model._with_parts(**sums, remainders=None)
 
     def _with_split_mean(self) -> Self:
+        """Ready for float32: a model that needs remainders gets those of all its parts."""
         model = super()._with_split_mean()
         if self.remainders is None:
             return model
-        model, kept, lost = model._joined(), {}, {}
+        model = model._joined()
+        kept: dict[str, Array] = {}
+        lost: dict[str, Array] = {}
         for name, part in model._parts().items():
             kept[name], lost[name] = (None, None) if part is None else split_at_float32(part)
         return model._with_parts(**kept, remainders=Remainders(**lost))
