@@ -154,15 +154,17 @@ def test_text_is_refused(store):
 
 def test_tall_data_is_read_once_along_its_chunks():
     class Chunked(RowSlices):
-        chunks = (25, 4)
+        chunks, reads = (25, 4), np.zeros((8, 3), int)
 
         def __getitem__(self, box):
-            return super().__getitem__(box[0] if isinstance(box, tuple) else box)
+            is_read = np.zeros(X.shape, bool)
+            is_read[box] = True
+            self.reads += is_read.reshape(8, 25, 3, 4).any(axis=(1, 3))
+            return X[box]
 
     stored = Chunked(X)
-    anypca.fit(stored, 3).to(stored)
-    read = [span for span in stored.spans if span != (0, 0)]
-    assert read == [(0, 50), (50, 100), (100, 150), (150, 200)]
+    assert_contract(HOST, anypca.fit(stored, 3).to(stored), X)
+    assert (stored.reads == 1).all()
 
 
 def test_wide_data_in_chunks_of_rows_is_not_read_by_columns(monkeypatch):

@@ -108,6 +108,8 @@ SPARSE_ENTRY_COST = 25
 READ_COST = 1000.0
 # An array on disk is read in parts of this size, beside which pooling their results is cheap.
 PART_BYTES = 48 * MEGABYTE
+# A part's chunks are asked for in this many groups, which bounds the buffers in flight.
+READS_PER_PART = 4
 # If a pass over its columns costs more than this many over its rows, iterating is the quicker.
 MOST_REREADS = 12
 # A sparse file is read whole for each part that lies across its grain, so those are this few.

@@ -145,7 +145,7 @@ class Stored:
 
     def _read(self, box: Box) -> Any:
         if self.grain is None:
-            return _in_memory(self.array[box])
+            return self._read_chunks(box)
         grain, along = self.grain, box[self.grain]
         entries = math.prod(self.shape) // self.array.shape[grain]  # In one step along the grain.
         if math.prod(map(_length, box)) == _length(along) * entries:
@@ -158,6 +158,20 @@ class Stored:
         if self.filled is None:
             return np.concatenate(pieces, grain)
         return concat_sparse(pieces, grain)
+
+    def _read_chunks(self, box: Box) -> np.ndarray:
+        """A few at a time, since each thread of a decompressor keeps the most that it has held."""
+        if math.prod(self.chunks) == 1:
+            return _in_memory(self.array[box])
+        values = np.empty([_length(span) for span in box], self.dtype)
+        axis = int(np.argmax(np.divide(values.shape, self.chunks)))
+        span, chunk = box[axis], self.chunks[axis]
+        step = chunk * math.ceil(_length(span) / chunk / _tuning.READS_PER_PART)
+        for piece in _spans(0, _length(span), step):
+            wanted = slice(span.start + piece.start, span.start + piece.stop)
+            read = self.array[(*box[:axis], wanted, *box[axis + 1 :])]
+            values[(*[slice(None)] * axis, piece)] = _in_memory(read)
+        return values
 
     def _along(self, axis: int, span: slice) -> Any:
         return _in_memory(self.array[span] if axis == ROWS else self.array[:, span])
