@@ -14,6 +14,7 @@ from scipy.stats import multivariate_normal
 from sklearn.datasets import load_breast_cancer, load_diabetes
 
 import anypca
+from anypca._backend import backend_of
 
 
 def with_holes(x, share=0.2, seed=1):
@@ -284,3 +285,29 @@ def test_a_plot_leaves_out_the_rows_that_were_dropped(copies):
     else:
         assert np.isfinite(ax.images[0].get_extent()).all()
     plt.close(ax.figure)
+
+
+def test_em_finds_a_column_that_is_the_sum_of_two_others():
+    x = planted(200, 6, [3, 2, 1, 0.5, 0.4, 0.3])
+    x = np.column_stack([x, x[:, 0] + x[:, 1]])
+    variances = anypca.fit(with_holes(x, seed=0), 7, missing="em").explained_variance
+    assert variances[-1] < 1e-8 * variances[-2]
+
+
+@pytest.mark.only("jax", "torch")
+@pytest.mark.single
+def test_em_in_small_blocks_is_the_same(lib, monkeypatch):
+    x = lib(X[:, :5])
+    expected = anypca.fit(X[:, :5], 2, missing="em").impute(X[:, :5])
+    monkeypatch.setattr(type(backend_of(x)), "block_rows", lambda *_, **__: 32)
+    lib.assert_close(anypca.fit(x, 2, missing="em").impute(x), expected, factor=10)
+
+
+def test_the_methods_of_a_model_with_holes_compile():
+    import torch
+
+    x = torch.tensor(X)
+    model = anypca.fit(x, 2, missing="em")
+    for method in (model.transform, model.impute, model.log_likelihood):
+        compiled = torch.compile(method, fullgraph=True, backend="eager")
+        torch.testing.assert_close(compiled(x), method(x))

@@ -162,7 +162,7 @@ class TorchBackend(Backend):
         return torch.cdist(a, b, p=1)
 
     def factorise(self, name: str, a: Array, **options: Any) -> Any:
-        if self.is_traced(a):
+        if not self.is_capturing() and self.is_traced(a):
             a = a.nan_to_num(0, 0, 0)  # LAPACK would raise. The fit puts the NaN back.
         return getattr(torch.linalg, name)(a, **options)
 

@@ -34,40 +34,31 @@ class Extent(Tree):
 
 
 def extent_of(source: Source) -> Extent:
-    return source.reduce(_extent_of_part, _joined)
+    maxima = source.reduce(_maxima_of_part, source.ops.xp.maximum)
+    return Extent(lowest=-maxima[0, ...], highest=maxima[1, ...], has_holes=maxima[2, ...] > 0)
 
 
-def _extent_of_part(rows: Rows, _: slice) -> Extent:
-    return _extent(rows)
+def _maxima_of_part(rows: Rows, _: slice) -> Array:
+    return _maxima(rows)
 
 
 @step
-def _extent(rows: Rows) -> Extent:
+def _maxima(rows: Rows) -> Array:
+    """Those of -x, of x, and of whether x is a hole, as a stack of rows."""
     ops = rows.ops
     xp = ops.xp
 
-    def of_block(x: Array, weights: Array | None) -> Extent:
+    def of_block(x: Array, weights: Array | None) -> Array:
         x = ops.cast(x, ops.wide)
         is_hole = is_skipped = xp.isnan(x)
         if weights is not None:
             is_hole, is_skipped = is_hole & (weights > 0), is_hole | (weights == 0)
-        return Extent(
-            lowest=xp.min(xp.where(is_skipped, math.inf, x), axis=-2, keepdims=True),
-            highest=xp.max(xp.where(is_skipped, -math.inf, x), axis=-2, keepdims=True),
-            has_holes=xp.any(is_hole, axis=-2, keepdims=True),
-        )
+        terms = [xp.where(is_skipped, -math.inf, signed) for signed in (-x, x)]
+        terms.append(ops.cast(is_hole, x.dtype))
+        return xp.stack([xp.max(term, axis=-2, keepdims=True) for term in terms])
 
     size = ops.block_rows(row_bytes(rows.x, ops.wide), FEWEST_ROWS)
-    return ops.reduce_blocks(of_block, [rows.x, rows.weights], size, _joined)
-
-
-def _joined(first: Extent, second: Extent) -> Extent:
-    xp = first.ops.xp
-    return Extent(
-        lowest=xp.minimum(first.lowest, second.lowest),
-        highest=xp.maximum(first.highest, second.highest),
-        has_holes=first.has_holes | second.has_holes,
-    )
+    return ops.reduce_blocks(of_block, [rows.x, rows.weights], size, xp.maximum)
 
 
 def mean_and_spread(source: Source, extent: Extent) -> tuple[Array, Array]:

@@ -88,7 +88,9 @@ def _fit_with_holes(source: Source, plan: Plan, refuse: Refusal, extent: Extent)
     smallest = xp.min(xp.where((spreads > 0) & (spreads < 1), spreads, 1.0), axis=-1, keepdims=True)
     least = ops.epsilon(ops.wide) ** LEAST_NOISE_POWER * smallest
     advance = functools.partial(_round, source, plan.center is True, centre, first * scale, least)
-    estimate = _anneal(advance, _estimate_of(start), least)
+    estimate = _estimate_of(start)
+    if plan.n_components < source.shape[-1]:  # Otherwise no noise lies outside the components.
+        estimate = _anneal(advance, estimate, least)
     estimate = _converge(advance, estimate, least, plan.request.tol or _TOLERANCE)
     mean = centre + estimate.offset * first * scale
     return _model_of(estimate, start, first * math.sqrt(plan.n_samples), mean)
