@@ -59,6 +59,12 @@ def channels_first(values):
     return np.reshape(values, (4, 10, 5)).transpose(0, 2, 1)
 
 
+def with_holes(values):
+    x = np.array(values)
+    x.flat[::11] = np.nan
+    return x
+
+
 def unequal_moments(x):
     """JAX's moments of 0.1.0 kept groups of very different sizes apart."""
     return anypca.moments(x[:38]) + anypca.moments(x[38:])
@@ -134,6 +140,8 @@ MODELS = {
 if hasattr(anypca, "restore"):  # These came with format 2.
     MODELS |= {
         "rotation": (frame, lambda x: anypca.fit(x, 3).rotate("promax")),
+        "model-holes": (with_holes, lambda x: anypca.fit(x, 2, missing="em")),
+        "kernel-far": (lambda x: single(x + 1e3), lambda x: anypca.fit_kernel(x, 3, kernel="poly")),
         "moments-stack": (stack, lambda x: anypca.moments(x, stacked=True)),
         "model-axes": (
             lambda x: x.reshape(20, 2, 5),

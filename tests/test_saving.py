@@ -176,17 +176,18 @@ def test_an_old_wide_estimator_goes_on_with_no_square_matrix(name):
 
 
 def test_the_schema_holds_every_attribute():
-    written_out = {"Moments": {"summary"}}
+    written_out = {"Moments": {"summary"}, "Sketch": {"statistics"}}
     for name, kind in schema.KINDS.items():
         if dataclasses.is_dataclass(kind.cls):
             attributes = {field.name for field in dataclasses.fields(kind.cls)}
         else:
             attributes = set(vars(kind.cls()))
         assert attributes == {*kind.table.values(), *written_out.get(name, ())}, name
-    # These are written out. What they leave is `is_moderate`, a hint, and `rounding`, once judged.
+    # These are written out. They leave out the hints, which are off, and `rounding`, once judged.
     summary = anypca.moments(X.astype(np.float32)).summary
     assert set(vars(summary)) == {"high", "low"}
-    assert set(vars(summary.high)) == {*schema._STATISTICS.values(), "scatter", "is_moderate"}
+    held = {name for name, value in vars(summary.high).items() if value is not False}
+    assert held == {*schema._STATISTICS.values(), "scatter"}
     assert set(vars(summary.high.scatter)) == {"matrix", "rounding"}
 
 
@@ -201,6 +202,17 @@ def test_pickles_and_copies_stay_in_their_library(lib, kind):
         assert (type(same.mean), same.mean.device) == (type(mean), mean.device)
         assert (same.mean == mean).all()
         lib.assert_close(results(same, lib(X))[0], expected)
+
+
+@pytest.mark.only("torch")
+def test_a_copy_keeps_the_gradient(lib):
+    def gradient(copied):
+        x = lib(X).requires_grad_()
+        white = copied(anypca.fit(x, 3)).whitening("zca").transform(x)
+        (white * lib(X[::-1])).sum().backward()
+        return lib.read(x.grad)
+
+    np.testing.assert_array_equal(gradient(copy.copy), gradient(lambda model: model))
 
 
 @pytest.mark.only("jax")

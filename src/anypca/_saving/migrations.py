@@ -56,7 +56,7 @@ def _model(old: Fields) -> Any:
     # With these, every direction has the highest floor, which was the only one.
     old["column_sizes"] = backend_of(old["mean"]).xp.ones_like(old["mean"])
     old["epsilon"] = FLOAT64_EPSILON
-    return build("Model", _spectrum(old))._with_fixed_structure()
+    return build("Model", _spectrum(old))
 
 
 def _whitening(old: Fields) -> Any:

@@ -26,7 +26,7 @@ from anypca._kernel.ridge import KernelRidge
 from anypca._model.imputer import Imputer
 from anypca._model.model import Model
 from anypca._model.rotation import Rotation
-from anypca._model.whitening import Whitening
+from anypca._model.whitening import Span, Whitening
 
 FORMAT = 2
 
@@ -65,7 +65,9 @@ _MODEL = _SPECTRUM | {
     "column_sizes": "column_sizes",
     "epsilon": "epsilon",
     "ties": "ties",
+    "span": "span",
 }
+_SPAN = {"turn": "turn", "coupling": "coupling", "is_given": "is_given"}
 _WHITENING = _MAPPING | {
     "forward": "forward",
     "backward": "backward",
@@ -139,8 +141,8 @@ _RUNNING_MOMENTS = {
 _BATCH = {"rows": "rows", "used": "used", "features": "features"}
 _ROWS = {"x": "x", "weights": "weights", "n_samples": "count", "dtype": "dtype"}
 
-# It is zero, and only has a gradient or keeps a place in a pytree.
-ONLY_IN_PICKLES = ("ties",)
+# These only carry gradients, which `copy` must keep, or hold places in a pytree.
+ONLY_IN_PICKLES = ("ties", "span")
 
 
 def _stored(value: Any, table: Table) -> Fields:
@@ -218,6 +220,7 @@ KINDS = {
     "Moments": Kind(Moments, _MOMENTS, _moments),
     "Features": Kind(Features, _FEATURES),
     "Imputer": Kind(Imputer, _IMPUTER),
+    "Span": Kind(Span, _SPAN),
     "Kernel": Kind(Kernel, _KERNEL),
     "KernelRemainders": Kind(Remainders, _KERNEL_REMAINDERS),
     "KernelRidge": Kind(KernelRidge, _KERNEL_RIDGE),
