@@ -222,31 +222,21 @@ def _fit_landmarks(
 
 
 def _solve_exactly(kernel: Kernel, x: Array, goal: Goal) -> tuple[Expansion, str]:
-    ops, solvers = kernel.ops, []
+    def by(solve: Callable[..., Any], x: Array, kernel: Kernel) -> tuple[Expansion, str]:
+        operator = exact.operator_of(kernel, x)
+        _check_finite(operator.means)
+        check_symmetry(operator.asymmetry)
+        expansion, solver, converged = solve(operator, goal)
+        if converged is not None:
+            warn_unless(converged, "kernel PCA", "try a larger tol")
+        return expansion, solver
 
-    def route(solve: Callable[..., Any]) -> Callable[..., Expansion]:
-        def run(x: Array, origin: Array, unit: Array) -> Expansion:
-            operator = exact.operator_of(kernel._replace(origin=origin, unit=unit), x)
-            _check_finite(operator.means)
-            check_symmetry(operator.asymmetry)
-            expansion, solver, converged = solve(operator, goal)
-            if converged is not None:
-                warn_unless(converged, "kernel PCA", "try a larger tol")
-            solvers.append(solver)
-            return expansion
-
-        return run
-
-    inputs = (x, kernel.origin, kernel.unit)
+    plain, ruled = (functools.partial(by, s) for s in (exact.solve, exact.solve_with_gradient))
     # A kernel function may have parameters of its own.
     probe = kernel.against(x[:1, :])(x[:1, :]) if callable(kernel.function) else None
-    if any(map(ops.may_differentiate, (*inputs, probe))):
-        expansion = ops.differentiable(
-            route(exact.solve), route(exact.solve_with_gradient), *inputs
-        )
-    else:
-        expansion = route(exact.solve)(*inputs)
-    return expansion, solvers[0]
+    if any(map(kernel.ops.may_differentiate, (x, kernel.origin, kernel.unit, probe))):
+        return kernel.ops.differentiable(plain, ruled, x, kernel)
+    return plain(x, kernel)
 
 
 def _check_finite(values: Array) -> None:
