@@ -264,6 +264,16 @@ def test_columns_of_very_different_sizes(lib):
     assert_gradient(lib, lambda x: anypca.fit(x * lib(sizes)).singular_values.log(), exact, X)
 
 
+@pytest.mark.only("torch")
+@pytest.mark.parametrize("size", [1e-25, 1e25])
+@pytest.mark.parametrize("solver", ["auto", "randomized"])
+def test_data_whose_squares_do_not_fit(lib, size, solver):
+    def scores(x):
+        return anypca.fit_transform(x * size, 2, solver=solver)[1] / size
+
+    assert_gradient(lib, scores, exact_scores, X)
+
+
 # Second derivatives
 
 
@@ -334,15 +344,16 @@ def exact_kernel_scores(x):
     return with_signs(vectors.T[:-3:-1]).T * np.sqrt(values[:-3:-1])
 
 
-WITH_TIES = {**DATA, "all-tied": planted(30, 6, np.full(6, 5.0))}
+def test_second_derivatives_of_zca_where_all_variances_tie(lib):
+    x = planted(30, 6, np.full(6, 5.0))
+    assert_two_derivatives(lib, anypca.whiten, lambda x: exact_zca(x, 0), x)
 
 
-@pytest.mark.parametrize("case", WITH_TIES)
+@pytest.mark.only("torch")
+@pytest.mark.parametrize("case", DATA)
 def test_second_derivatives_of_zca(lib, case):
-    if lib.name.startswith("jax") and case != "all-tied":
-        pytest.skip("each case would be compiled again")
     assert_two_derivatives(
-        lib, lambda x: anypca.whiten(x, eps=0.1), lambda x: exact_zca(x, 0.1), WITH_TIES[case]
+        lib, lambda x: anypca.whiten(x, eps=0.1), lambda x: exact_zca(x, 0.1), DATA[case]
     )
 
 
@@ -449,8 +460,9 @@ def test_third_derivatives_are_refused(lib, fit):
     func = transforms(lib)
     first = func.grad(lambda t: fit(lib(X) + t * lib(probe(X.shape)), 2).explained_variance.sum())
     for second, third in [(func.jacrev, func.jacfwd), (func.jacfwd, func.jacrev)]:
+        function = third(second(first))
         with pytest.raises(NotImplementedError, match="first and second derivatives only"):
-            third(second(first))(lib(0))
+            getattr(func, "jit", lambda f: f)(function)(lib(0))  # It raises before compiling.
 
 
 # A few components of many
@@ -458,12 +470,23 @@ def test_third_derivatives_are_refused(lib, fit):
 TIED_TAIL = planted(200, 150, np.concatenate([[60, 50], np.full(20, 45), np.linspace(40, 1, 128)]))
 
 
-@pytest.mark.parametrize("wide", [False, True])
-def test_iterated_scores_with_ties_among_the_discarded(lib, wide):
-    if lib.name.startswith("jax") and wide:
-        pytest.skip("another shape would be compiled again")
-    x = TIED_TAIL.T.copy() if wide else TIED_TAIL
+def test_iterated_scores_with_ties_among_the_discarded(lib):
+    assert_two_derivatives(lib, iterated_scores, exact_scores, TIED_TAIL, directions=2, nudge=1e-3)
+
+
+@pytest.mark.only("torch")
+def test_iterated_scores_of_wide_data(lib):
+    x = TIED_TAIL[:90]
     assert_two_derivatives(lib, iterated_scores, exact_scores, x, directions=2, nudge=1e-3)
+
+
+@pytest.mark.only("torch")
+def test_iterated_variances_over_a_flat_spectrum(lib):
+    x = probe((300, 200))
+    left, values, right = np.linalg.svd(centred(x), full_matrices=False)
+    expected = 2 / 299 * left[:, :3] * (probe((3,)) * values[:3]) @ right[:3]
+    found = gradient(lib, lambda x: anypca.fit(x, 3, solver="randomized").explained_variance, x)
+    assert np.linalg.norm(found - expected) < 1e-3 * np.linalg.norm(expected)
 
 
 @pytest.mark.only("torch")
