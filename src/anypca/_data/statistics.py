@@ -89,7 +89,7 @@ def _about_a_sample(rows: Rows, precision: DType | None) -> tuple[Statistics, Ar
 def _is_sound(offset: Array, spread: Array, extent: Array, is_exact: bool) -> Array:
     """Whether the subtraction has lost few digits, and no square has overflowed or vanished."""
     squares, is_constant = spread**2, extent + abs(offset) + spread == 0
-    largest = squares.max(axis=-1, keepdims=True)
+    largest = backend_of(squares).xp.max(squares, axis=-1, keepdims=True)
     is_fine = is_constant | (abs(offset) <= NEAR * spread) & (squares > _SMALLEST_SQUARE)
     if not is_exact:
         is_fine |= squares + offset**2 + _SMALLEST_SQUARE < _NEGLIGIBLE_SQUARE * largest
