@@ -66,6 +66,20 @@ def test_auto_gives_up_a_slow_iteration_under_jit(lib):
         assert_contract(lib, model, x)
 
 
+@pytest.mark.only("jax")
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_float64_steps_survive_a_vmap_of_compiled_code(lib):
+    import jax
+
+    def fit(x):
+        return anypca.fit(x, 3), (anypca.moments(x[:300]) + anypca.moments(x[300:])).fit(3)
+
+    x = everyday(500, 300)
+    x[:, 7] *= 1e5
+    for models in jax.vmap(jax.jit(fit))(lib(x[None])):
+        assert_contract(lib, models[0], x.astype(lib.dtype))
+
+
 def test_methods_whitening_and_kernels_under_vmap(lib):
     def results(x):
         model, kernel = anypca.fit(x, 4, standardize=True), anypca.fit_kernel(x, 3)

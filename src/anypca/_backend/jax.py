@@ -245,6 +245,10 @@ class JaxBackend(Backend):
     def product(self, a: Array, b: Array) -> Array:
         if a.dtype == jnp.float16:
             return jnp.matmul(a, b, preferred_element_type=jnp.float32)
+        if a.dtype == b.dtype == jnp.float64 and min(a.ndim, b.ndim) > 1:
+            # `@` would record its dtype, which a later `vmap` narrows if float64 is off by then.
+            stack = jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+            return lax.batch_matmul(*(jnp.broadcast_to(m, stack + m.shape[-2:]) for m in (a, b)))
         return a @ b
 
     def rounds_products(self) -> bool:
