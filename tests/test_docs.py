@@ -1,24 +1,94 @@
-"""The code in the docs, and the examples that need no download."""
+"""The code in the docs and docstrings, and the examples that need no download."""
 
+import doctest
+import importlib
 import re
 import runpy
+import textwrap
 from pathlib import Path
 
+import matplotlib.pyplot as plt
+import numpy as np
 import pytest
+import torch
+
+import anypca
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+SOURCE = ROOT / "src"
+PAGES = ["README.md", *sorted(p.relative_to(ROOT).as_posix() for p in ROOT.glob("docs/**/*.md"))]
+
+# A Python block, and the text block straight after it, if any, which shows what it prints.
+BLOCK = re.compile(r"```python\b[^\n]*\n(.*?)```(?:\s*```text\n(.*?)```)?", re.DOTALL)
+FENCED = re.compile(r"```.*?```", re.DOTALL)
+LOCAL_LINK = re.compile(r"\]\((?![a-z]+:)([^)#\s]*)#?([^)\s]*)")
+HEADING = re.compile(r"^#+ (.+)", re.MULTILINE)
+SECTION = re.compile(r"^## (\S+)\n(.*?)(?=^## |\Z)", re.MULTILINE | re.DOTALL)
+# Where the reference is generated, the site's strict build checks the anchors.
+GENERATED = re.compile(r"^::: ", re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_page(page, tmp_path, monkeypatch):
-    """A page's Python blocks run in order, and its links lead somewhere."""
+def read(path):
+    return (ROOT / path).read_text(encoding="utf-8")
+
+
+OLD_PAGES = dict(SECTION.findall(read("tests/saved/docs-0.1.0.md")))
+MODULES_WITH_EXAMPLES = [
+    ".".join(path.relative_to(SOURCE).with_suffix("").parts).removesuffix(".__init__")
+    for path in sorted(SOURCE.rglob("*.py"))
+    if ">>>" in read(path)
+]
+
+
+@pytest.fixture(autouse=True)
+def empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    text, names = page.read_text(encoding="utf-8"), {}
-    for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
-        exec(compile(block, str(page), "exec"), names)
-    for target in re.findall(r"\]\((?!https:)([^)#]+)", text):
-        assert (page.parent / target).exists(), target
+    yield
+    plt.close("all")
+
+
+def run_blocks(text, name, capsys):
+    names = {}
+    for block in BLOCK.finditer(text):
+        code, shown = block.groups()
+        lines_before = "\n" * text.count("\n", 0, block.start(1))  # For a traceback's numbers.
+        exec(compile(lines_before + textwrap.dedent(code), name, "exec"), names)
+        printed = capsys.readouterr().out
+        if shown is not None:
+            assert printed.split() == shown.split(), code
+
+
+def anchors_of(text):
+    headings = HEADING.findall(FENCED.sub("", text))
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_a_page_runs_and_prints_what_it_shows(page, capsys):
+    run_blocks(read(page), str(ROOT / page), capsys)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    path = ROOT / page
+    for file, anchor in LOCAL_LINK.findall(FENCED.sub("", read(page))):
+        target = path.parent / (file or path.name)
+        assert target.exists(), file
+        if anchor and target.suffix == ".md" and not GENERATED.search(read(target)):
+            assert anchor in anchors_of(read(target)), f"{file}#{anchor}"
+
+
+@pytest.mark.parametrize("page", OLD_PAGES)
+def test_programs_from_the_docs_of_0_1_0_still_run(page, capsys):
+    run_blocks(OLD_PAGES[page], page, capsys)
+
+
+@pytest.mark.parametrize("module", MODULES_WITH_EXAMPLES)
+def test_examples_in_docstrings(module):
+    names = {"anypca": anypca, "np": np, "torch": torch}
+    result = doctest.testmod(importlib.import_module(module), extraglobs=names, verbose=False)
+    assert result.attempted
+    assert not result.failed
 
 
 @pytest.mark.parametrize(
@@ -30,7 +100,6 @@ def test_page(page, tmp_path, monkeypatch):
         ("jax_training", r"penalty 1\.0: loss 0\.\d+, [1-3]\d%"),
     ],
 )
-def test_example(name, printed, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
+def test_example(name, printed, capsys):
     runpy.run_path(str(ROOT / "examples" / f"{name}.py"))
     assert re.search(printed, capsys.readouterr().out)
