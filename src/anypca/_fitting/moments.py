@@ -267,6 +267,7 @@ def moments(
         tol: Pass it if the fit will ask for a smaller one than the default.
 
     Example:
+        >>> x = np.random.default_rng(0).normal(size=(200, 5))
         >>> total = anypca.moments(x[:100]) + anypca.moments(x[100:])
         >>> model = total.fit(2)
     """
