@@ -1,5 +1,6 @@
 """The code in the docs and docstrings, and the examples that need no download."""
 
+import ast
 import doctest
 import importlib
 import re
@@ -83,12 +84,18 @@ def test_programs_from_the_docs_of_0_1_0_still_run(page, capsys):
     run_blocks(OLD_PAGES[page], page, capsys)
 
 
-@pytest.mark.parametrize("module", MODULES_WITH_EXAMPLES)
-def test_examples_in_docstrings(module):
-    names = {"anypca": anypca, "np": np, "torch": torch}
-    result = doctest.testmod(importlib.import_module(module), extraglobs=names, verbose=False)
-    assert result.attempted
-    assert not result.failed
+@pytest.mark.parametrize("name", MODULES_WITH_EXAMPLES)
+def test_examples_in_docstrings(name):
+    module = importlib.import_module(name)
+    names = {**vars(module), "anypca": anypca, "np": np, "torch": torch}
+    runner = doctest.DocTestRunner(verbose=False)
+    # From the source, since doctest's own search skips classes that claim a public module.
+    for node in ast.walk(ast.parse(read(module.__file__))):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
+            docstring = ast.get_docstring(node) or ""
+            runner.run(doctest.DocTestParser().get_doctest(docstring, names, name, None, 0))
+    assert runner.tries
+    assert not runner.failures
 
 
 @pytest.mark.parametrize(
