@@ -28,7 +28,7 @@ class RowScatter(Tree):
         columns = (vectors / self.stretch).mT
         scores = arithmetic.matmul(self.block, columns) - ops.matmul(self.centre, columns)
         scores = self.shares * scores
-        images = arithmetic.inner(self.block, scores).mT - ops.column_sums(scores).mT * self.centre
+        images = _combined(self.block, scores) - ops.column_sums(scores).mT * self.centre
         return images / self.stretch
 
     def formed(self) -> "FormedScatter":
@@ -70,14 +70,13 @@ def live_statistics(model: Model, rows: Rows, center: Array, standardize: Array)
     shares, mass = weights / fixed_count, count / fixed_count
 
     block, shift = _block(rows, mean, unit)
-    arithmetic = arithmetic_of(block)
-    sums = arithmetic.inner(block, shares).mT
+    sums = _combined(block, shares)
     centre = ((mean - shift) + remainder) / unit
     if center is True:
         centre = centre + change_in(sums / mass)
     elif center is not False:
         centre = centre + ops.cast(change_in(center), dtype) / unit
-    squares = arithmetic.inner(_squared(block), shares).mT + centre * (mass * centre - 2 * sums)
+    squares = _combined(_squared(block), shares) + centre * (mass * centre - 2 * sums)
 
     stretch = ops.xp.ones_like(unit)
     if standardize is True:
@@ -122,6 +121,13 @@ def _block(rows: Rows, mean: Array, unit: Array) -> tuple[Any, Array]:
         return block, mean
     is_near = xp.all(abs(block) < _FARTHEST, axis=-1, keepdims=True)
     return xp.where((rows.weights > 0) | is_near, block, 0.0), mean
+
+
+def _combined(block: Any, coefficients: Array) -> Array:
+    """coefficientsᵀ·block. A dense product is quicker with its thin side first."""
+    if isinstance(block, Csr):
+        return block.inner(coefficients).mT
+    return backend_of(block).inner(coefficients, block)
 
 
 def _squared(block: Any) -> Any:
