@@ -53,6 +53,13 @@ def types(session):
 
 
 @nox.session
+def docs(session):
+    """The manual, in build/site. A broken link or a malformed docstring fails it."""
+    session.install("-e", ".[docs]")
+    session.run("mkdocs", "build", "--strict")
+
+
+@nox.session
 def tests(session):
     """The tests on every CPU backend, and the benchmarks at small sizes."""
     session.install(TORCH, "-e", ".[test]")
