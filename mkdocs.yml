@@ -19,6 +19,7 @@ extra_css: [style.css]
 
 nav:
   - Overview: index.md
+  - Tutorial: tutorial.md
   - Guide:
       - Fitting and using a model: models.md
       - Accuracy: accuracy.md
@@ -29,6 +30,14 @@ nav:
       - Backends: backends.md
       - Coming from scikit-learn: scikit-learn.md
       - Saving: saving.md
+  - Recipes:
+      - recipes/embeddings.md
+      - recipes/activations.md
+      - recipes/loss.md
+      - recipes/missing-values.md
+      - recipes/on-disk.md
+      - recipes/control-limits.md
+      - recipes/comparing-backends.md
   - Background:
       - How it works: solvers.md
       - Benchmarks: benchmarks.md
