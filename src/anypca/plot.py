@@ -78,6 +78,8 @@ def scores(
 ) -> Any:
     """The rows of `x` along two components, counted from 1.
 
+    More than 50,000 rows are drawn as an image, instead of as points.
+
     Args:
         model: A model, or a fitted estimator of `anypca.sklearn`.
         x: (n, d), as for `transform`.

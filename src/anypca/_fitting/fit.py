@@ -53,9 +53,11 @@ def fit(
         solver: "auto" takes the quickest route that meets `tol`. "covariance", "svd", "gram"
             and "randomized" force a method, and warn if it falls short.
         center: Whether to subtract the mean, or (d,) values to subtract.
-        standardize: Whether to scale features to unit variance, or (d,) divisors.
-        weights: Counts, the same as repeating rows, in x's shape without the feature axis.
-            Rows of weight 0 are ignored, whatever they hold.
+        standardize: Whether to divide each feature by its root mean square about the centre, and
+            a constant one by 1; or (d,) divisors.
+        weights: Counts, the same as repeating rows, in x's shape without the feature axis. n is
+            their sum, so proportions need `ddof=0`. Rows of weight 0 are ignored, whatever they
+            hold.
         missing: What to do about NaN, a frame's nulls and a NumPy masked array's masked entries.
             "raise" refuses them. "drop" leaves out the rows that have any. "em" fits
             probabilistic PCA to the entries that are there, so its variances are estimates for
@@ -63,7 +65,7 @@ def fit(
             unlike size; each is scaled by the entries that it has. "em" needs a count and a dense
             `x`, and does not work with stacks, gradients or tracing. The model remembers the
             choice. Infinity is always an error.
-        ddof: Variances divide by n - ddof.
+        ddof: Variances, including those that `standardize` takes, divide by n - ddof.
         feature_axis: The axis of features, or several that together are the features. All
             others are pooled as samples. For an xarray, names of dimensions will do.
         stacked: Whether `x` is (..., n, d), a stack of independent problems.

@@ -37,7 +37,10 @@ class Spectrum(Mapping):
 
     @property
     def solver(self) -> str:
-        """The name of the method that found the components, or "traced" if JAX hides it."""
+        """The method that found the components, which is never "auto".
+
+        It reads "traced" while JAX hides it, and a traced fit records the first method tried.
+        """
         if self.ops.is_traced(self.solver_code):
             return "traced"
         codes = np.unique(self._on_host(self.solver_code))
