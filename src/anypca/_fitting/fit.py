@@ -82,7 +82,7 @@ def fit(
         TypeError: If `x` is not real numbers in a supported container.
         MemoryError: If the job needs a matrix of more than 16,384 × 16,384.
 
-    Example:
+    Examples:
         >>> x = np.random.default_rng(0).normal(size=(100, 5))
         >>> anypca.fit(x, 2, standardize=True).components.shape
         (2, 5)
@@ -179,7 +179,7 @@ def fit_transform(
         The model, and the scores, (n, k), laid out and labelled as `Model.transform` gives them.
         A row that `missing="drop"` left out scores NaN.
 
-    Example:
+    Examples:
         >>> x = np.random.default_rng(0).normal(size=(100, 5))
         >>> model, scores = anypca.fit_transform(x, 2)
         >>> scores.shape

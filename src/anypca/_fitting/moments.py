@@ -266,7 +266,7 @@ def moments(
         missing: "raise", or "drop" to leave out the rows that hold NaN, as in `fit`.
         tol: Pass it if the fit will ask for a smaller one than the default.
 
-    Example:
+    Examples:
         >>> x = np.random.default_rng(0).normal(size=(200, 5))
         >>> total = anypca.moments(x[:100]) + anypca.moments(x[100:])
         >>> model = total.fit(2)

@@ -61,7 +61,7 @@ def fit_stream(
         ValueError: If a batch is bad. The error's `moments` attribute holds the statistics of
             the batches before it.
 
-    Example:
+    Examples:
         >>> x = np.random.default_rng(0).normal(size=(100, 5))
         >>> anypca.fit_stream(np.split(x, 4), 2).components.shape
         (2, 5)

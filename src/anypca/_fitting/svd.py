@@ -39,7 +39,7 @@ def svd(
         descending; and `Vh`, (..., k, d), with orthonormal rows, the largest entry of each being
         positive. They are dense arrays of x's library and device, in float32 at least.
 
-    Example:
+    Examples:
         >>> weight = np.random.default_rng(0).normal(size=(64, 48))
         >>> u, s, vh = anypca.svd(weight, 4)
         >>> ((u * s) @ vh).shape

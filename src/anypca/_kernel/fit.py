@@ -74,7 +74,7 @@ def fit_kernel(
         ValueError: If `x` or the kernel matrix is not finite, or the matrix is not symmetric.
         MemoryError: Before any work, if an exact fit would be too large.
 
-    Example:
+    Examples:
         >>> x = np.random.default_rng(0).normal(size=(200, 5))
         >>> fit_kernel(x, 2, kernel="rbf").transform(x[:10]).shape
         (10, 2)

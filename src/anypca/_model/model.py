@@ -47,7 +47,7 @@ class Model(Spectrum):
         mean: (d,), what is subtracted from each feature.
         scale: (d,), what each feature is then divided by.
 
-    Example:
+    Examples:
         >>> x = np.random.default_rng(0).normal(size=(100, 5))
         >>> model = anypca.fit(x, 2)
         >>> model.inverse_transform(model.transform(x)).shape
@@ -128,7 +128,7 @@ class Model(Spectrum):
         Returns:
             An array or frame of the shape and floating dtype of `x`, whose other entries are kept.
 
-        Example:
+        Examples:
             >>> x = np.array([[0, 0], [1, 2], [2, 4], [3, np.nan]])
             >>> anypca.fit(x, 1, missing="em").impute(x)[3].round(2)
             array([3., 6.])

@@ -34,7 +34,7 @@ class Rotation(Mapping):
         method: "varimax" or "promax".
         correlations: (k, k), of the scores. For varimax it is the identity.
 
-    Example:
+    Examples:
         >>> x = np.random.default_rng(0).normal(size=(100, 5))
         >>> anypca.fit(x, 2, standardize=True).rotate("varimax").loadings.shape
         (5, 2)

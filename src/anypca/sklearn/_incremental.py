@@ -47,7 +47,7 @@ class IncrementalPCA(LinearMethods, decomposition.IncrementalPCA):
 
     The other attributes are those of `PCA`, but for `n_samples_`.
 
-    Example:
+    Examples:
         >>> from sklearn.datasets import load_iris
         >>> x = load_iris().data
         >>> pca = IncrementalPCA(2).partial_fit(x[:100]).partial_fit(x[100:])

@@ -68,7 +68,7 @@ class KernelPCA(decomposition.KernelPCA):
         n_features_in_: d.
         feature_names_in_: (d,), if a frame with named columns was fitted.
 
-    Example:
+    Examples:
         >>> from sklearn.datasets import load_iris
         >>> KernelPCA(2, kernel="rbf").fit_transform(load_iris().data).shape
         (150, 2)

@@ -52,7 +52,7 @@ class PCA(LinearMethods, decomposition.PCA):
         n_features_in_: d.
         feature_names_in_: (d,), if a frame with named columns was fitted.
 
-    Example:
+    Examples:
         >>> from sklearn.datasets import load_iris
         >>> x = load_iris().data
         >>> pca = PCA(2).fit(x)

@@ -50,7 +50,7 @@ class PCA(Layer):
         explained_variance: (k,).
         explained_variance_ratio: (k,).
 
-    Example:
+    Examples:
         >>> x = torch.randn(100, 32)
         >>> PCA(32, 8).fit(x)(x).shape
         torch.Size([100, 8])

@@ -47,7 +47,7 @@ class BatchWhitening(Layer):
         running_covariance_remainder: What rounding took from `running_covariance`.
         num_batches_tracked: How many batches the running statistics have taken in.
 
-    Example:
+    Examples:
         >>> layer = BatchWhitening(32, group_size=8)
         >>> layer(torch.randn(16, 32, 7, 7)).shape
         torch.Size([16, 32, 7, 7])
