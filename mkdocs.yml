@@ -62,7 +62,11 @@ validation:
 markdown_extensions:
   - admonition
   - pymdownx.highlight
-  - pymdownx.superfences
+  - pymdownx.superfences:
+      custom_fences:
+        - name: equation
+          class: equation
+          format: !!python/name:pymdownx.superfences.fence_code_format
   - toc:
       permalink: true
       toc_depth: 3
@@ -75,6 +79,9 @@ plugins:
           paths: [src]
           options:
             allow_inspection: false # The source is only read, so no framework is needed.
+            docstring_options:
+              returns_multiple_items: false
+              returns_named_value: false
             docstring_section_style: list
             filters: ["!^_", "!^ops$", "!^extra_repr$"]
             inherited_members: true
