@@ -196,6 +196,14 @@ def test_every_layer_in_one_stream(lib):
     lib.assert_close(models.n_samples, np.full(5, mask.sum()))
 
 
+def test_the_layers_of_a_list_pool_their_other_axes():
+    layers, mask = (X.reshape(10, 20, 12), 2 * X.reshape(10, 20, 12)), np.eye(10, 20) == 0
+    options = {"stacked": True, "feature_axis": -1, "weights": lambda batch: mask}
+    models = anypca.fit_stream([layers, layers], 3, **options)
+    rows = np.tile(2 * X[mask.ravel()], (2, 1))
+    assert_contract(backends.load("numpy", np.float64), models[1], rows)
+
+
 def test_batches_that_are_ambiguous_point_the_way():
     with pytest.raises(ValueError, match=r"batch 0: .*13 arrays.*select.*stacked=True"):
         anypca.fit_stream([(X,) * 13], 2)

@@ -17,8 +17,6 @@ from anypca._backend.portable import ELEVEN_BITS, Array, Backend, DType
 
 T = TypeVar("T")
 
-_PROBE_SIZE = 512  # cuBLAS may keep full precision in a smaller product, even with TF32 on.
-
 
 @functools.cache
 def cupy_backend(index: int) -> "CupyBackend":
@@ -76,7 +74,7 @@ class CupyBackend(Backend):
 
     def rounds_products(self) -> bool:
         if self._rounds is None:
-            self._rounds = self.probe(self.product, _PROBE_SIZE)
+            self._rounds = self.probe(self.product)
         return self._rounds
 
     def leading_bits(self, a: Array) -> Array:

@@ -18,9 +18,10 @@ T = TypeVar("T")
 PRODUCT_TERMS = 4096
 SUM_TERMS = 32
 FOLD_TERMS = 16
-ROUNDED_TERMS = 1024  # Tensor cores truncate, so their sums fall short in proportion to the length.
+ROUNDED_TERMS = 512  # Tensor cores truncate, so their sums fall short in proportion to the length.
 MOST_PANELS = 4  # More would save few operations, and read the data more often.
 PROBE = 1 + 2.0**-16  # float32 holds this, and TF32 does not.
+PROBE_SIZE = 512  # cuBLAS may keep a smaller product off the tensor cores.
 ELEVEN_BITS = -(2**13)  # A mask for the bits of a float32.
 HIGHEST_ORDER = 2
 SECOND_ORDER_ONLY = "a fit has first and second derivatives only; stop its gradient to go further"
@@ -381,17 +382,19 @@ class Backend:
 
         See Fasi and others, "Matrix multiplication in multiword arithmetic" (2023).
         """
-        # The pieces' results should take no more room than the operands.
-        terms = min(max(ROUNDED_TERMS, min(a.shape[-1], b.shape[-1])), PRODUCT_TERMS)
-        inner = functools.partial(self._inner_in_pieces, terms=terms)
-        a_high = self.leading_bits(a)
+        # The pieces' results should take little more room than the operands.
+        terms = min(max(ROUNDED_TERMS, min(a.shape[-1], b.shape[-1]) // 2), PRODUCT_TERMS)
+        small = functools.partial(self._inner_in_pieces, terms=PRODUCT_TERMS)
+        a_high = b_high = self.leading_bits(a)
         if b is a:
-            across = inner(a_high, a - a_high)
-            return inner(a_high, a_high) + (across + across.mT)
-        b_high = self.leading_bits(b)
-        return inner(a_high, b_high) + (inner(a_high, b - b_high) + inner(a - a_high, b))
+            across = small(a_high, a - a_high)
+            correction = across + across.mT
+        else:
+            b_high = self.leading_bits(b)
+            correction = small(a_high, b - b_high) + small(a - a_high, b)
+        return self._inner_in_pieces(a_high, b_high, terms) + correction
 
-    def probe(self, product: Callable[[Array, Array], Array], size: int = 64) -> bool:
+    def probe(self, product: Callable[[Array, Array], Array], size: int = PROBE_SIZE) -> bool:
         """Whether a product rounds its float32 operands, whatever has caused that."""
         operand = self.xp.full((size, size), PROBE, dtype=self.xp.float32, device=self.device)
         return bool(product(operand, self.eye(size, operand.dtype))[0, 0] != PROBE)

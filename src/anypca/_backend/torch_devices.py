@@ -14,7 +14,6 @@ _LARGE_PRODUCT = 2**23  # Multiplications past which a product's kernel matters 
 _NARROWEST_CONVOLUTION = 16
 _WIDEST_WEIGHT_GRADIENT = 512
 _STRIP_ROWS = 128
-_PROBE_SIZE = 256  # Large enough for oneDNN to be used.
 
 
 class CudaBackend(TorchBackend):
@@ -45,6 +44,8 @@ class CudaBackend(TorchBackend):
     def product(self, a: Array, b: Array) -> Array:
         if a.dtype != torch.float16:
             return a @ b
+        if torch.backends.cuda.matmul.allow_fp16_accumulation:  # Then torch refuses `out_dtype`.
+            return a.float() @ b.float()
         if a.ndim == 2:
             return torch.mm(a, b, out_dtype=torch.float32)
         products = torch.bmm(a.flatten(0, -3), b.flatten(0, -3), out_dtype=torch.float32)
@@ -96,7 +97,7 @@ class CpuBackend(TorchBackend):
     def _convolves(self) -> bool:
         """MKL avoids AVX-512 on AMD, and oneDNN does not. But it may have been told to round."""
         has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
-        return has_avx512 and not self.probe(_convolve, _PROBE_SIZE)
+        return has_avx512 and not self.probe(_convolve)
 
     def working_on(self, size: int) -> contextlib.AbstractContextManager[Any]:
         if size > self.profile.block_bytes:

@@ -63,6 +63,8 @@ def read_batch(
     stacked: bool = False,
     missing: str = "raise",
 ) -> Batch:
+    # Arrays in a list are the problems of a stack. Their other axes may then be pooled.
+    is_pooled = isinstance(x, list | tuple) and feature_axis is not None
     data = Data(unmasked(x, missing), wanted, feature_axis=feature_axis)
     if wanted is not None and data.xarray is not None:
         feature_axis = data.axis  # Its dimensions may be in another order than the first batch's.
@@ -70,7 +72,9 @@ def read_batch(
         raise TypeError("a batch must be in memory; pass a Dask array to fit instead")
     check_same_index(data, weights)
     x, ops = data.samples(feature_axis, stacked), data.ops
-    shape, stack = tuple(x.shape[:-1]), tuple(x.shape[:-2]) if stacked else ()
+    shape, stack = tuple(x.shape[:-1]), ()
+    if stacked:
+        stack = shape[:1] if is_pooled else shape[:-1]
     with ops.session():
         read = read_weights(weights, shape, stack, ops, data.precision)
         if not data.is_sparse:

@@ -58,7 +58,13 @@ class Summary:
 
     def _cells(self) -> list[list[str]]:
         rows = [
-            [name, f"{variance:#.5g}", f"{share:.2%}", f"{total:.2%}", *map(_list_names, features)]
+            [
+                name,
+                f"{variance:#.5g}".rstrip("."),
+                f"{share:.2%}",
+                f"{total:.2%}",
+                *map(_list_names, features),
+            ]
             for name, variance, share, total, *features in zip(*self._columns.values(), strict=True)
         ]
         if len(rows) > _MOST_ROWS:
