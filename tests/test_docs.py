@@ -103,6 +103,7 @@ def test_examples_in_docstrings(name):
     [
         ("quickstart", r"PC1 .* 14\.89%(?s:.*)29 of 64"),
         ("kernel", r"[5-9]\d% of the squared error"),
+        ("missing_values", r"with holes: \[4\.[5-7]\d? 2\.[4-6](?s:.*)flavanoids +0\.9"),
         ("whitening", r"BatchWhitening: (8[7-9]|9\d)\.\d%"),
         ("jax_training", r"penalty 1\.0: loss 0\.\d+, [1-3]\d%"),
     ],

@@ -11,7 +11,7 @@ import pytest
 import scipy.sparse
 from oracle import assert_contract, planted
 from scipy.stats import multivariate_normal
-from sklearn.datasets import load_breast_cancer, load_diabetes
+from sklearn.datasets import load_breast_cancer, load_diabetes, load_wine
 
 import anypca
 from anypca._backend import backend_of
@@ -36,6 +36,13 @@ def gaussian(model):
     return model.mean, inner * np.outer(model.scale, model.scale)
 
 
+def filling(model):
+    """The mean and covariance from which a model fills holes."""
+    model = model.to(np.empty(0))
+    loadings, noise = model.imputer.loadings * model.scale, model.imputer.noise[0] * model.scale
+    return model.mean, loadings.T @ loadings + np.diag(noise**2)
+
+
 def conditioned(x, mean, covariance):
     """The rows with conditional means in their holes, and the sum of conditional covariances."""
     x, doubt = x.copy(), np.zeros_like(covariance)
@@ -48,24 +55,33 @@ def conditioned(x, mean, covariance):
     return x, doubt
 
 
-def assert_stationary(model, x, center=True, rtol=1e-3):
-    """At the likelihood's maximum, the model is the PCA of the scatter that it expects."""
-    model, n = model.to(np.empty(0)), len(x)
-    mean, covariance = gaussian(model)
-    filled, doubt = conditioned(x, mean, covariance * (n - 1) / n)
+def ideal(x, rounds=30):
+    """The mean and covariance of the likeliest Gaussian, by plain EM."""
+    mean, covariance = np.nanmean(x, axis=0), np.diag(np.nanvar(x, axis=0))
+    for _ in range(rounds):
+        filled, doubt = conditioned(x, mean, covariance)
+        mean, covariance = filled.mean(0), np.cov(filled.T, ddof=0) + doubt / len(x)
+    return mean, covariance
+
+
+def assert_pca_of_expected_covariance(model, x, rtol=1e-4):
+    model = model.to(np.empty(0))
+    mean, covariance = filling(model)
+    filled, doubt = conditioned(x, mean, covariance)
     expected = ((filled - mean).T @ (filled - mean) + doubt) / np.outer(model.scale, model.scale)
-    values = np.linalg.eigvalsh(expected / (n - 1))[::-1]
-    np.testing.assert_allclose(model.explained_variance, values[: model.n_components], rtol=rtol)
+    expected /= len(x) - 1
+    values, v = np.linalg.eigvalsh(expected)[::-1], model.components
+    np.testing.assert_allclose(model.explained_variance, values[: len(v)], rtol=rtol)
+    np.testing.assert_allclose(np.diag(v @ expected @ v.T), values[: len(v)], rtol=rtol)
     np.testing.assert_allclose(model.total_variance, values.sum(), rtol=rtol)
-    if center is True:
-        assert (abs(filled.mean(0) - mean) < 10 * rtol * filled.std(0)).all()
 
 
-def test_em_maximises_the_likelihood_and_the_model_reads_incomplete_rows(lib):
+def test_em_is_the_pca_of_the_expected_covariance_and_the_model_reads_incomplete_rows(lib):
     model, scores = anypca.fit_transform(lib(X), 2, missing="em", standardize=True)
-    assert_stationary(model, X)
+    assert_pca_of_expected_covariance(model, X)
+    np.testing.assert_allclose(lib.read(model.total_variance), X.shape[1], rtol=1e-5)
     mean, covariance = gaussian(model)
-    filled = conditioned(X, mean, covariance)[0]
+    filled = conditioned(X, *filling(model))[0]
     imputed = model.impute(lib(X))
     lib.assert_close(imputed, filled)
     assert (lib.read(imputed)[~np.isnan(X)] == X[~np.isnan(X)]).all()
@@ -85,7 +101,40 @@ def test_em_maximises_the_likelihood_and_the_model_reads_incomplete_rows(lib):
 @pytest.mark.parametrize("center", [True, False, FULL[0]])
 def test_em_converges_to_the_tolerance(k, center):
     model = anypca.fit(X, k, missing="em", center=center, tol=1e-9)
-    assert_stationary(model, X, center, rtol=1e-6)
+    assert_pca_of_expected_covariance(model, X, rtol=1e-9)
+    if center is True:
+        assert (abs(model.impute(X).mean(0) - model.mean) < 1e-3 * FULL.std(0)).all()
+    else:
+        np.testing.assert_array_equal(model.mean, center * np.ones(7))
+
+
+def test_em_iterates_to_the_same_pca_where_there_are_many_features(lib):
+    x = with_holes(planted(120, 40, 4 / np.arange(1, 41) ** 0.7) * np.geomspace(1, 100, 40))
+    assert_pca_of_expected_covariance(anypca.fit(lib(x), 2, missing="em"), x)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_em_on_columns_of_unlike_size_is_near_the_ideal_estimate(seed):
+    holed = with_holes(load_wine().data, seed=seed)
+    values = np.linalg.eigvalsh(ideal(holed)[1])[::-1]
+    model = anypca.fit(holed, 3, missing="em", ddof=0)
+    np.testing.assert_allclose(model.explained_variance, values[:3], rtol=0.03)
+
+
+def test_what_fills_the_holes_does_not_depend_on_the_units_of_the_columns():
+    gains = np.geomspace(1e-4, 1e4, 7)
+    expected = anypca.fit(X, 2, missing="em", standardize=True).impute(X)
+    imputed = anypca.fit(X * gains, 2, missing="em").impute(X * gains)
+    np.testing.assert_allclose(imputed / gains, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("entries", [1, 2, 5, 10])
+def test_a_column_with_few_entries_is_not_filled_wildly(entries):
+    x = load_wine().data
+    holed = x.copy()
+    holed[np.random.default_rng(0).permutation(len(x))[entries:], 0] = np.nan
+    errors = (anypca.fit(holed, 3, missing="em").impute(holed) - x)[:, 0]
+    assert np.sqrt(np.mean(errors**2)) < 2 * x[:, 0].std()
 
 
 @pytest.mark.parametrize("standardize", [False, True])
@@ -262,9 +311,9 @@ def test_drop_and_a_fitted_model_work_under_jit(lib):
 def test_em_does_not_settle_on_the_traces_of_filled_holes():
     x = load_breast_cancer().data  # Its largest columns nearly agree.
     holed = with_holes(x, seed=0)
-    model = anypca.fit(holed, 5, missing="em", tol=1e-3)
-    rival = anypca.fit(x, 5, missing="em")
-    assert model.log_likelihood(holed).sum() > rival.log_likelihood(holed).sum()
+    variances = anypca.fit(holed, 5, missing="em", ddof=0).explained_variance
+    values = np.linalg.eigvalsh(ideal(holed)[1])[::-1]
+    np.testing.assert_allclose(variances, values[:5], rtol=0.06)
 
 
 @pytest.mark.parametrize("shape", [(40_000, 60), (70, 30_000)])

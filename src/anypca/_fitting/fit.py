@@ -59,18 +59,19 @@ def fit(
             their sum, so proportions need `ddof=0`. Rows of weight 0 are ignored, whatever they
             hold.
         missing: What to do about NaN, a frame's nulls and a NumPy masked array's masked entries.
-            "raise" refuses them. "drop" leaves out the rows that have any. "em" fits
-            probabilistic PCA to the entries that are there, so its variances are estimates for
-            the complete data. That model gives all features one noise, so `standardize` those of
-            unlike size; each is scaled by the entries that it has. "em" needs a count and a dense
-            `x`, and does not work with stacks, gradients or tracing. The model remembers the
-            choice. Infinity is always an error.
+            "raise" refuses them. "drop" leaves out the rows that have any. "em" gives
+            the PCA of the covariance that is expected of the complete data, under a factor model
+            of the entries that are there. That model, which also fills the holes, does not depend
+            on the features' units. "em" needs a count and a dense `x`, and does not work with
+            stacks, gradients or tracing. The model remembers the choice. Infinity is always an
+            error.
         ddof: Variances, including those that `standardize` takes, divide by n - ddof.
         feature_axis: The axis of features, or several that together are the features. All
             others are pooled as samples. For an xarray, names of dimensions will do.
         stacked: Whether `x` is (..., n, d), a stack of independent problems.
         tol: The relative error allowed in each variance: by default 1e-4 in float32 and 1e-8
-            in float64. Where "em" has holes to fill, it is 1e-4 in both.
+            in float64. Where "em" has holes to fill, it is 1e-4 in both, and its rounds stop
+            when one adds less than this to the log-likelihood of the average entry.
         seed: For random starts and shuffles. Global random state is neither read nor changed.
 
     Returns:

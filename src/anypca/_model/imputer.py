@@ -1,14 +1,14 @@
-"""What probabilistic PCA infers from the entries that a row has.
+"""What a factor model infers from the entries that a row has.
 
-A centred and scaled row is z·loadings plus noise, where the factors z are standard normal. See
-Tipping and Bishop, "Probabilistic principal component analysis" (1999).
+A centred and scaled row is z·loadings plus noise, where the factors z are standard normal. With one
+noise for all features it is probabilistic PCA. See Tipping and Bishop, "Probabilistic principal
+component analysis" (1999).
 """
 
 import math
 from typing import NamedTuple, Self
 
 from anypca._backend import Array, DType, Tree, backend_of, map_arrays
-from anypca._contract import FLOAT64_EPSILON
 from anypca._linalg.basics import diagonal, nonzero, root
 
 # With no noise, a row with few entries would not determine its factors. So the noise's deviation
@@ -25,13 +25,13 @@ class Factors(NamedTuple):
 
 
 class Imputer(Tree):
-    """A probabilistic PCA of centred and scaled rows.
+    """A factor model of centred and scaled rows.
 
     Its methods take `rows` with zeros in their holes, and `is_seen`, which is 0 there and else 1.
     """
 
     loadings: Array  # (..., k, d)
-    noise: Array  # (..., 1, 1), a standard deviation.
+    noise: Array  # (..., 1, d), each feature's standard deviation, or (..., 1, 1) if they share it.
 
     @classmethod
     def of(cls, components: Array, deviations: Array, noise: Array, least: Array) -> Self:
@@ -54,15 +54,16 @@ class Imputer(Tree):
 
     def factors(self, rows: Array, is_seen: Array) -> Factors:
         ops, k = self.ops, self.loadings.shape[-2]
-        xp = ops.xp
-        largest = xp.max(abs(self.loadings), axis=(-2, -1), keepdims=True)
-        unit = nonzero(ops.stop_gradient(largest + self.noise))
-        columns = (self.loadings / unit).mT
-        variance = ((self.noise / unit) ** 2 + FLOAT64_EPSILON**2)[..., None]
+        noise = nonzero(self.noise)  # A feature with no noise is constant, and has no loadings.
+        columns = (self.loadings / noise).mT
         systems = as_matrices(ops.matmul(is_seen, as_rows(outer_products(columns))), k)
-        inverses = positive_inverse(systems + variance * ops.eye(k, rows.dtype))
-        means = each_times(inverses, ops.matmul(rows, columns) / unit)
-        return Factors(means, variance * inverses)
+        covariances = positive_inverse(systems + ops.eye(k, rows.dtype))
+        return Factors(each_times(covariances, ops.matmul(rows / noise, columns)), covariances)
+
+    def doubts(self, factors: Factors) -> Array:
+        """(..., n, d): the variance that the doubt about its row's factors gives each entry."""
+        pairs = as_rows(outer_products(self.loadings.mT))
+        return self.ops.matmul(as_rows(factors.covariances), pairs.mT)
 
     def expected(self, factors: Factors) -> Array:
         """The rows that these factors give."""
@@ -74,7 +75,11 @@ class Imputer(Tree):
 
     def log_density(self, rows: Array, is_seen: Array) -> Array:
         """(..., n, 1): that of each row's entries, with its holes integrated out."""
-        xp, factors = self.ops.xp, self.factors(rows, is_seen)
+        return self.log_density_given(self.factors(rows, is_seen), rows, is_seen)
+
+    def log_density_given(self, factors: Factors, rows: Array, is_seen: Array) -> Array:
+        """The same, for rows whose factors have been inferred."""
+        xp = self.ops.xp
         residuals = is_seen * (rows - self.expected(factors)) / self.noise
         each_entry = residuals**2 + is_seen * (math.log(2 * math.pi) + 2 * xp.log(self.noise))
         total = xp.sum(each_entry, axis=-1) + xp.sum(factors.means**2, axis=-1)

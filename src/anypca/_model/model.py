@@ -116,9 +116,10 @@ class Model(Spectrum):
         return apply(self, Model._remainder, x, feature_axis, features(self), features(self))
 
     def impute(self, x: ArrayLike, *, feature_axis: FeatureAxis = None) -> Any:
-        """`x` with each NaN replaced by its conditional mean under probabilistic PCA.
+        """`x` with each NaN replaced by its conditional mean, given the rest of its row.
 
-        Any model can do this, whatever its `missing`. A row with no entries gets the mean.
+        Any model can do this, by probabilistic PCA. One that "em" fitted to data with holes uses
+        the factor model of that fit instead. A row with no entries gets the mean.
 
         Args:
             x: (..., d), or with its features along the fit's `feature_axis`. A frame's nulls and
