@@ -303,6 +303,7 @@ FUNCTIONS = {
 FACTORISATIONS = {
     "eigh": lambda a, UPLO="L": ...,
     "inv": lambda a: ...,
+    "slogdet": lambda a: ...,
     "lstsq": lambda a, b, rcond="warn": ...,
     "qr": lambda a, mode="reduced": ...,
     "solve": lambda a, b: ...,

@@ -191,6 +191,13 @@ def test_weights_repeat_rows(missing):
     np.testing.assert_allclose(model.explained_variance, repeated.explained_variance)
 
 
+def test_em_takes_proportions_for_weights():
+    model = anypca.fit(X, 2, missing="em", weights=np.full(len(X), 1 / len(X)), ddof=0)
+    expected = anypca.fit(X, 2, missing="em", ddof=0)
+    np.testing.assert_allclose(model.explained_variance, expected.explained_variance)
+    np.testing.assert_allclose(model.impute(X), expected.impute(X))
+
+
 @pytest.mark.parametrize("missing", ["drop", "em"])
 def test_holes_come_in_any_container(missing):
     names = list("abcdefg")

@@ -77,6 +77,15 @@ def _powers(block: Block, _: None) -> tuple[Array, ...]:
     return tuple(backend_of(a).inner(block.weights, a) for a in terms)
 
 
+def rows_with_weight(source: Source, origin: Array, unit: Array) -> float:
+    return float(sum_blocks(source, _count_weighted, origin, unit)[0, 0])
+
+
+def _count_weighted(block: Block, _: None) -> Array:
+    ops = backend_of(block.weights)
+    return ops.column_sums(ops.cast(block.weights > 0, block.weights.dtype))
+
+
 def sum_blocks(
     source: Source,
     function: Callable[[Block, Any], T],

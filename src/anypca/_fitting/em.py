@@ -13,7 +13,7 @@ import numpy as np
 from anypca._backend import Array, step
 from anypca._contract import MATRIX_LIMIT, warn_unless
 from anypca._data.expected import ExpectedScatter
-from anypca._data.holes import Extent, Filled, extent_of, mean_and_spread
+from anypca._data.holes import Extent, Filled, extent_of, mean_and_spread, rows_with_weight
 from anypca._data.rows import Rows, Source
 from anypca._fitting.factor_analysis import fit_factors
 from anypca._fitting.finish import leading_signs
@@ -77,9 +77,9 @@ def _centre_and_spread(source: Source, plan: Plan, extent: Extent) -> tuple[Arra
     return centre, hypot(spread, mean - centre)
 
 
-def _count_factors(plan: Plan, d: int) -> int:
+def _count_factors(plan: Plan, n: float, d: int) -> int:
     k = plan.n_components
-    supported = min(int(float(plan.n_samples) / _ROWS_PER_FACTOR), plan.max_components)
+    supported = min(int(n / _ROWS_PER_FACTOR), plan.max_components)
     count = max(k, min(k + max(k, _FEWEST_SPARE_FACTORS), supported))
     count = min(count, max(d - 1, 1))  # With the noise, d - 1 factors give any covariance.
     if d * count**2 > MATRIX_LIMIT**2:
@@ -93,14 +93,17 @@ def _count_factors(plan: Plan, d: int) -> int:
 def _expected_scatter(
     source: Source, plan: Plan, refuse: Refusal, centre: Array, spread: Array
 ) -> ExpectedScatter:
-    count, unit = _count_factors(plan, source.shape[-1]), nonzero(spread)
+    unit = nonzero(spread)
+    # Weights that are proportions do not make the rows any fewer.
+    n = max(float(plan.n_samples), rows_with_weight(source, centre, unit))
+    count = _count_factors(plan, n, source.shape[-1])
     found = min(count, plan.goal.rank)
     goal = plan.goal._replace(count=found, nulls=count - found)
     wider = dataclasses.replace(plan, goal=goal, n_components=count)
     start = _fit_filled(source, wider, refuse, centre, unit)
     loadings = start.components * start.singular_values[:, None] / math.sqrt(plan.n_samples)
     fits_mean, tolerance = plan.center is True, goal.tolerance.relative
-    centre, imputer = fit_factors(source, centre, unit, loadings, fits_mean, tolerance)
+    centre, imputer = fit_factors(source, n, centre, unit, loadings, fits_mean, tolerance)
     return ExpectedScatter(source, centre, unit, imputer)
 
 

@@ -45,10 +45,17 @@ class _Sums(NamedTuple):
 
 
 def fit_factors(
-    source: Source, centre: Array, unit: Array, loadings: Array, fits_mean: bool, tolerance: float
+    source: Source,
+    n: float,
+    centre: Array,
+    unit: Array,
+    loadings: Array,
+    fits_mean: bool,
+    tolerance: float,
 ) -> tuple[Array, Imputer]:
     """The centre, and the model of (x - centre) / unit, from a first centre and loadings.
 
+    Against the priors, the data counts as `n` rows.
     It stops when a round adds less than `tolerance` to the log-likelihood of the average entry.
     """
     xp = source.ops.xp
@@ -56,7 +63,7 @@ def fit_factors(
     previous = -math.inf
     for _ in with_progress(iter(range(_MOST_ROUNDS)), None, "round"):
         sums = sum_blocks(source, _expect, centre, unit, imputer, imputer.width)
-        move, imputer = _maximise(imputer, sums, fits_mean)
+        move, imputer = _maximise(imputer, _as_of(sums, n), fits_mean)
         centre = centre + move * unit
         likelihood = float(sums.log_likelihood[0, 0] / xp.sum(sums.products[:, -1]))
         if likelihood - previous < tolerance:
@@ -88,6 +95,12 @@ def _expect(block: Block, imputer: Imputer) -> _Sums:
         moments=ops.column_sums(products),
         log_likelihood=ops.inner(weights, imputer.log_density_given(factors, rows, is_seen)),
     )
+
+
+def _as_of(sums: _Sums, n: float) -> _Sums:
+    """The sums with weights that add up to `n`."""
+    gain = n / sums.moments[:, -1:]
+    return _Sums(*(gain * total for total in sums))
 
 
 @step
