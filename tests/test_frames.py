@@ -67,6 +67,14 @@ def test_integer_boolean_and_nullable_columns(make):
         np.testing.assert_allclose(anypca.fit(held).singular_values, expected)
 
 
+def test_timestamps_too_close_for_floats_are_refused_beside_them(make):
+    start = 1_700_000_000 * 10**9
+    with pytest.raises(ValueError, match=r"column 'time'.*subtract its first value"):
+        anypca.fit(make({"time": start + np.arange(200), "size": X[:, 0]}))
+    seconds = anypca.fit(make({"time": start + 10**9 * np.arange(200), "size": X[:, 0]}))
+    assert seconds.explained_variance[0] == pytest.approx(np.var(1e9 * np.arange(200), ddof=1))
+
+
 def test_errors_name_the_column(make, frame):
     with pytest.raises(TypeError, match="column 'city'"):
         anypca.fit(make({"a": [1, 2, 3], "city": ["x", "y", "z"]}))

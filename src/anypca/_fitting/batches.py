@@ -171,7 +171,7 @@ def _data_of(item: Any, stacked: bool) -> Any:
     shapes = {getattr(part, "shape", None) for part in item}
     if len(shapes) > 1:
         return item[0]
-    if stacked and (len(item) > _MOST_ALIKE or len(item[0].shape) == 2):
+    if stacked and (len(item) > 1 or len(item[0].shape) == 2):
         return item
     if len(item) > _MOST_ALIKE:
         raise ValueError(

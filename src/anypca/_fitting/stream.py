@@ -41,6 +41,7 @@ def fit_stream(
         select: A function that takes the array out of an item of `batches`, such as a dict.
         stacked: Whether each batch is (..., n, d), or a list of arrays of one shape: a stack of
             independent problems, such as the layers of a network. Weights broadcast over it.
+            With `feature_axis=-1`, the other axes of each array in a list are pooled as samples.
         reread: A promise that `batches` gives the same rows each time it is iterated. Data too
             wide for a d×d matrix is then solved in several passes.
         progress: Whether to show a bar. By default long work shows one on a terminal.

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 from typing import Any
 
 import array_api_compat as compat
@@ -50,6 +51,10 @@ class Data:
         feature_axis: FeatureAxis = None,
         stays_on_disk: bool = False,
     ) -> None:
+        if isinstance(x, str | os.PathLike):
+            raise TypeError(
+                f"{name} is text or a path, {x!r:.60}; open the file, and pass its array"
+            )
         self.name = name
         self.frame: Frame | None = None
         self.xarray: Any = None

@@ -51,7 +51,7 @@ def non_finite_error(
         where += f" of problem {', '.join(map(str, problem))}"
     advice = "drop or fill in such values"
     if np.isnan(value):
-        advice += ", or pass missing='drop' or missing='em' to anypca.fit"
+        advice += ", or pass missing='drop' (or, to anypca.fit, missing='em')"
     return ValueError(f"{name} contains {what}, first at {where}; {advice}")
 
 

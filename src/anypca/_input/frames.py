@@ -8,6 +8,9 @@ import numpy as np
 from anypca._extras import require
 from anypca._input.features import Features, Names, as_text, check_unique, find_names, list_names
 
+_LARGEST_EXACT = 2**53
+_FEWEST_STEPS = 10_000  # Of float64 across a column, for its rounding not to show.
+
 
 def is_frame(x: object) -> bool:
     return hasattr(type(x), "columns")
@@ -71,6 +74,20 @@ class Frame:
         for i in np.flatnonzero([kind in sparse for kind in native.dtypes]):
             native.isetitem(i, np.asarray(native.iloc[:, i]))
         return self._cast(self._narwhals.from_native(native))
+
+    def check_digits(self, values: Any) -> None:
+        """Refuse integers whose differences would be lost beside columns of floats."""
+        if not isinstance(values, np.ndarray) or values.dtype != np.float64 or not len(values):
+            return
+        for i in np.flatnonzero(abs(values[0]) > _LARGEST_EXACT):
+            column = self._frame[:, int(i)]
+            if not column.dtype.is_integer():
+                continue
+            if 0 < column.max() - column.min() < _FEWEST_STEPS * np.spacing(abs(values[0, i])):
+                raise ValueError(
+                    f"column {self.names[i]!r} holds integers with more digits than float64, which "
+                    "the other columns need; subtract its first value"
+                )
 
     def like(self, values: np.ndarray, columns: Features) -> Any:
         """A frame of the same library and index, or a series for one value per row."""

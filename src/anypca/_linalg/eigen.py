@@ -122,8 +122,12 @@ def _checked(matrix: Array, vectors: Array) -> tuple[Array, Array, Array, Array]
     projected = ops.matmul(ops.matmul(vectors, matrix), vectors.mT)
     values = diagonal(projected)
     departures = abs(projected - values[..., None] * ops.eye(size, matrix.dtype))
-    gaps = abs(values[..., None] - values[..., None, :])
-    errors = xp.sum(departures**2 / nonzero(xp.maximum(gaps, departures)), axis=-1)
+    gaps = values[..., None] - values[..., None, :]
+    # To second order each neighbour pushes a value away, and the two sides partly cancel.
+    angles = departures / nonzero(xp.maximum(abs(gaps), departures))
+    pushes = angles * departures
+    net = xp.sum(xp.where(gaps < 0, -pushes, pushes), axis=-1)
+    errors = abs(net) + xp.sum(angles * pushes, axis=-1)
     # Quotients that are closer than their errors may have changed places.
     ordered = xp.flip(xp.sort(values, axis=-1), axis=-1)
     coupling = xp.max(departures, axis=(-2, -1))[..., None]
