@@ -14,13 +14,14 @@ class Eigenpairs(Tree):
     values: Array  # (..., m), descending.
     vectors: Array  # (..., m, size)
     errors: Array  # (..., m), what the solver itself may have added to each value.
-    coupling: Array  # (..., 1), the most that it may have left between two vectors.
+    coupling: Array  # (..., m) or (..., 1), the most that it may have left between each and another.
 
     def first(self, count: int) -> "Eigenpairs":
         return self._replace(
             values=self.values[..., :count],
             vectors=self.vectors[..., :count, :],
             errors=self.errors[..., :count],
+            coupling=self.coupling[..., :count],
         )
 
 
@@ -127,10 +128,10 @@ def _checked(matrix: Array, vectors: Array) -> tuple[Array, Array, Array, Array]
     angles = departures / nonzero(xp.maximum(abs(gaps), departures))
     pushes = angles * departures
     net = xp.sum(xp.where(gaps < 0, -pushes, pushes), axis=-1)
-    errors = abs(net) + xp.sum(angles * pushes, axis=-1)
+    errors = xp.maximum(abs(net), xp.sum(angles * pushes, axis=-1))
     # Quotients that are closer than their errors may have changed places.
     ordered = xp.flip(xp.sort(values, axis=-1), axis=-1)
-    coupling = xp.max(departures, axis=(-2, -1))[..., None]
+    coupling = xp.max(departures, axis=-1)
     return ordered, vectors, errors + abs(ordered - values), coupling
 
 

@@ -18,7 +18,7 @@ from anypca._data.accumulator import Scatter, crowding
 from anypca._data.operator import Centred
 from anypca._data.rows import Source
 from anypca._linalg import chebyshev, krylov
-from anypca._linalg.basics import diagonal, root
+from anypca._linalg.basics import diagonal, nonzero, root
 from anypca._linalg.eigen import Eigenpairs, all_eigenpairs, float64_eigenpairs, graded_eigenpairs
 from anypca._solvers import cost
 from anypca._solvers.judge import outside_shares, with_rounding
@@ -104,17 +104,21 @@ def _decomposed(scatter: Scatter, goal: Goal) -> tuple[_Estimate, Solution]:
     ops, size = scatter.ops, scatter.matrix.shape[-1]
     xp, pairs = ops.xp, _leading_pairs(scatter, goal)
     rest = rest_error = 0 * pairs.values[..., :1]
+    rounding = ops.cast(scatter.rounding, ops.wide)
+    trace = xp.sum(ops.cast(diagonal(scatter.matrix), ops.wide), axis=-1, keepdims=True)
     if pairs.values.shape[-1] < size:
-        trace = xp.sum(ops.cast(diagonal(scatter.matrix), ops.wide), axis=-1, keepdims=True)
         rest = trace - xp.sum(pairs.values, axis=-1, keepdims=True)
-        outside = ops.cast(scatter.rounding, ops.wide) * outside_shares(pairs.vectors)
-        rest_error = xp.sum(outside, axis=-1) + xp.sum(pairs.errors, axis=-1, keepdims=True)
-    edge = pairs.values[..., -1:]
+        rest_error = xp.sum(rounding * outside_shares(pairs.vectors), axis=-1)
+        rest_error += xp.sum(pairs.errors, axis=-1, keepdims=True)
+    # Rounding that all the entries share scales every value.
+    scaling = xp.sum(rounding, axis=-1) / nonzero(trace) * pairs.values
+    pairs = pairs._replace(errors=pairs.errors + scaling)
+    edge = (pairs.values + scaling)[..., -1:]
     estimate = _Estimate(
         pairs=pairs, rounding=scatter.rounding, edge=edge, rest=rest, rest_error=rest_error
     )
     # By Weyl's inequality no value has moved further than this, which mostly settles the matter.
-    worst = crowding(size) * ops.cast(xp.max(scatter.rounding, axis=-1), ops.wide)
+    worst = crowding(size) * xp.max(rounding, axis=-1)
     bounded, slack = pairs._replace(errors=pairs.errors + worst), goal.tolerance.relative_slack
     quick = solution_of(
         bounded, goal.count_among(pairs.values), slack(pairs.values), rest, rest_error
@@ -163,7 +167,7 @@ def _all_measured(operator: Centred, scatter: Scatter, goal: Goal) -> Solution:
 
 def measure_all(operator: Centred, pairs: Eigenpairs, goal: Goal) -> Solution:
     """The solution within the span of `pairs`, whose vectors must span all the rows of X."""
-    nothing = 0 * pairs.coupling
+    nothing = 0 * pairs.values[..., :1]
     estimate = _Estimate(
         pairs=pairs._replace(coupling=nothing),
         rounding=0 * pairs.vectors[..., :1, :],
@@ -212,9 +216,8 @@ def _rayleigh_ritz(
             errors += xp.where(small.values > ceiling, small.values - ceiling, 0.0)
             values = xp.concat([values[..., :first], xp.minimum(small.values, ceiling)], axis=-1)
         errors = xp.concat([ops.cast(kept.errors, ops.wide), errors], axis=-1)
-        result = estimate._replace(
-            pairs=kept._replace(values=values, vectors=vectors, errors=errors)
-        )
+        pairs = estimate.pairs._replace(values=values, vectors=vectors, errors=errors)
+        result = estimate._replace(pairs=pairs)
         return result, result.judged(goal, first)
 
     if ops.is_traced(projected):

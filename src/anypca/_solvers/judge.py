@@ -4,7 +4,8 @@ The errors in its entries are independent, and follow the sizes of their columns
 variance along v by about e = Σᵢ vᵢ²·roundingᵢ, and couple two directions by √(e·e′), which moves
 each by e·e′/gap. A direction that has been measured again from the data keeps only its coupling
 to those that have not. Finally, no value may be overtaken by one that was ranked below it, be
-that among the known directions or outside them.
+that among the known directions or outside them. A bias that all the entries share scales the
+values instead, and `covariance` allows for that apart.
 """
 
 import math
@@ -40,7 +41,7 @@ def with_rounding(
 
     if width < size:
         beyond = crowding(size - width) * (
-            _rounding_outside(pairs.vectors, rounding) + pairs.coupling
+            _rounding_outside(pairs.vectors, rounding) + pairs.coupling[..., -1:]
         )
         clearance = values - edge
         errors = errors + _shift(math.sqrt(size - width) * noise * beyond, clearance)
