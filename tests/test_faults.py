@@ -193,3 +193,32 @@ def test_a_child_forked_during_a_fit_has_its_threads_back(monkeypatch):
         before = blas_threads()
         fit_in_many_blocks(monkeypatch, fork_once)
     assert codes == [0]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_weights_give_sparse_data_no_false_variance(seed):
+    r = rng(seed)
+    x = (r.normal(size=(300, 2)) @ r.normal(size=(2, 20)) + 5).astype(np.float32)
+    x[:, 2], weights = 3.3, r.uniform(0.5, 2, 300)
+    assert anypca.fit(sparse.csr_array(x), weights=weights, standardize=True).scale[2] == 1
+    total = anypca.moments(sparse.csr_array(x), weights=weights)
+    assert total.fit("mle").n_components == total.fit("mle", standardize=True).n_components == 2
+
+
+def test_a_stream_of_two_precisions_gains_no_component():
+    x = np.round(rng(0).normal(size=(4000, 2)) * 200) @ [[1, 0, 1, 1], [0, 1, -1, 1]]
+    assert anypca.fit_stream([x[:1000].astype(np.float32), x[1000:]], "mle").n_components == 2
+
+
+def test_noise_just_above_the_floor_of_a_steep_spectrum():
+    r = rng(0)
+    x = (r.normal(size=(2000, 3)) * [1e4, 1, 1]) @ r.normal(size=(3, 60))
+    x += 1e-9 * r.normal(size=x.shape)
+    assert anypca.fit(x, 3).noise_variance == pytest.approx(1e-18, rel=0.02, abs=0)
+
+
+def test_labels_may_come_with_a_later_batch():
+    import pandas as pd
+
+    frame = pd.DataFrame(MIXED, columns=list("abcd"))
+    assert anypca.fit_stream([MIXED[:2000], frame[2000:]]).feature_names == tuple("abcd")

@@ -43,7 +43,7 @@ def scree(model: Model | KernelModel | _Estimator, *, log: bool = False, ax: Any
         log: Whether the shares are on a logarithmic scale.
         ax: The Axes to draw on; a new one by default.
     """
-    model = _core(model)
+    model = _with_variances(model)
     shares = 100 * model._shares()
     numbers = np.arange(1, len(shares) + 1)
     ax, is_few = _axes(ax), len(shares) <= _MOST_BARS
@@ -89,7 +89,7 @@ def scores(
         components: The components along the horizontal and vertical axes.
         ax: The Axes to draw on; a new one by default.
     """
-    model = _core(model)
+    model = _with_variances(model)
     x, color = _rows_and_colour(model, x, color)
     points = _points(model, x, components)
     ax = _axes(ax)
@@ -117,7 +117,7 @@ def biplot(
         max_features: The most arrows to draw.
         names: (d,) names of the features, in place of the model's.
     """
-    model = _core(model)
+    model = _with_variances(model)
     if not isinstance(model, Model):
         raise TypeError("a biplot needs loadings, which only the Model of a plain PCA has")
     names = _names(model, names)
@@ -202,6 +202,13 @@ def _draw_lines(ax: Any, series: dict[str, np.ndarray], names: list[str]) -> Non
         ax.plot(places, values, label=label)
     ax.axhline(0, color=_GREY, lw=1)
     ax.set(xlabel="Feature", ylabel="Loading")
+
+
+def _with_variances(model: Any) -> Any:
+    model = _core(model)
+    if isinstance(model, Rotation):
+        raise TypeError("this plot needs the Model itself; of a Rotation, plot the loadings")
+    return model
 
 
 def _core(model: Any) -> Any:

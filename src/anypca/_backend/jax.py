@@ -170,10 +170,10 @@ class JaxBackend(Backend):
     def all(self, flags: Array) -> Array:
         return _all(flags) if self.is_traced(flags) else np.all(flags)
 
-    def unless(self, flags: Array, quick: Callable[[], T], safe: Callable[[], T]) -> T:
+    def if_all(self, flags: Array, quick: Callable[[], T], safe: Callable[[], T]) -> T:
         if self.is_traced(flags):
             return lax.cond(_all(flags), quick, safe)
-        return super().unless(flags, quick, safe)
+        return super().if_all(flags, quick, safe)
 
     def loop(self, advance: Callable[[T], T], state: T, is_done: Callable[[T], Array]) -> T:
         if self._has_tracers(state):

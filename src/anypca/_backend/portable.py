@@ -207,8 +207,8 @@ class Backend:
         """Whether all flags are set, in all the problems of a `vmap` too if it can branch."""
         return flags.all()
 
-    def unless(self, flags: Array, quick: Callable[[], T], safe: Callable[[], T]) -> T:
-        """`safe()`, unless all flags are known to be set."""
+    def if_all(self, flags: Array, quick: Callable[[], T], safe: Callable[[], T]) -> T:
+        """`quick()` if all flags are known to be set, and otherwise `safe()`."""
         return quick() if self.holds(flags) else safe()
 
     def loop(self, advance: Callable[[T], T], state: T, is_done: Callable[[T], Array]) -> T:

@@ -65,8 +65,8 @@ class CudaBackend(TorchBackend):
     def column_dots(self, a: Array, b: Array) -> Array:
         if b is a and is_plain(a):
             return self.column_moments(a)[1]
-        if a.ndim == 2 and b.shape[1] == 1:
-            return torch.mv(a.mT, b[:, 0])[None, :]  # One pass, which TF32 does not touch.
+        if a.ndim == 2 and b.shape[1] == 1 and not self.rounds_products():
+            return self.inner(b, a)  # One pass.
         return super().column_dots(a, b)
 
     def in_half(self, a: Array, gains: Array) -> Array:

@@ -1,4 +1,7 @@
-"""The user's choice of centre and scale, applied to the statistics."""
+"""The user's choice of centre and scale, applied to the statistics.
+
+The solvers see X = √(w/Σw)·(x - mean)/(scale·size), whose Frobenius norm is 1.
+"""
 
 from anypca._backend import Array, DType, Tree, backend_of, map_arrays, static, step
 from anypca._data.accumulator import Scatter
@@ -76,7 +79,7 @@ def centring_for(
     if not statistics.is_moderate:
         unit = xp.where(is_constant, divisor, statistics.spread)
         gain = unit / divisor
-    offset = remainder if mean is shift else (mean - shift) + remainder
+    offset = (mean - shift) + remainder
     terms = Terms(
         shift=shift,
         unit=unit,

@@ -131,9 +131,8 @@ def shifted(x: Any, shift: Array, unit: Array | None, weights: Array | None) -> 
 def row_gains(weights: Array, count: Array, dtype: DType) -> Array:
     """What rows are multiplied by, so that their sums of squares are weighted means."""
     ops = backend_of(weights)
-    return root(
-        ops.cast(weights, dtype) / nonzero(ops.cast(count + 0 * weights[..., :1, :], dtype))
-    )
+    weights = ops.cast(weights, dtype)
+    return root(weights / nonzero(ops.cast(count + 0 * weights[..., :1, :], dtype)))
 
 
 def row_bytes(x: Array, dtype: DType) -> int:

@@ -71,7 +71,7 @@ def _of_part(rows: Rows, _: slice, precision: DType | None, is_exact: bool) -> S
     if ops.is_traced(is_sound):
         if precision is not None:  # Both branches must give the same shapes.
             statistics = statistics._replace(unit=statistics.unit + 0 * statistics.spread)
-        return ops.unless(is_sound, lambda: statistics, lambda: _carefully(rows, precision))
+        return ops.if_all(is_sound, lambda: statistics, lambda: _carefully(rows, precision))
     if not is_sound:
         return _carefully(rows, precision)
     is_near_zero = bool((abs(mean) <= NEAR * spread).all())
@@ -128,35 +128,37 @@ def statistics_about(
 ) -> Statistics:
     """One pass, which sums (x - shift) / unit. `extent` is the size of those, if it is not 1."""
     ops, dtype = rows.ops, shift.dtype
-    count = rows.shape[-2] if rows.weights is None else 1  # Weighted sums come out as means.
     half_gains = ops.xp.ones_like(shift[..., :1])
     is_half = precision is not None and precision != dtype
-    if is_half:
-        half_gains = (rows.shape[-2] / count) ** 0.5 / (
-            half_gains if extent is None else nonzero(extent)
-        )
+    if is_half and extent is not None:
+        half_gains = 1 / nonzero(extent)
+    if is_half and rows.weights is not None:  # Their roots make the rows smaller by about this.
+        half_gains = half_gains * math.sqrt(rows.shape[-2])
 
-    def sums(x: Array, weights: Array | None) -> Sums:
-        block, gains = shifted(x, shift, unit, weights), None
-        if weights is not None:
-            gains = row_gains(weights, rows.count, dtype)
-            block *= gains
-        return accumulate(block, gains, precision, half_gains)
+    def sums(x: Array, weights: Array | None) -> tuple[Sums, Array | None]:
+        block = shifted(x, shift, unit, weights)
+        if weights is None:
+            return accumulate(block, None, precision, half_gains), None
+        gains = row_gains(weights, rows.count, dtype)
+        block *= gains
+        return accumulate(block, gains, precision, half_gains), ops.column_sums(gains * gains)
 
     size = rows_per_block(rows.x, dtype, precision)
-    total = ops.reduce_blocks(sums, [rows.x, rows.weights], size)
-    offset = total.totals / count
-    spread = root(total.squares / count - offset**2)
+    total, weight = ops.reduce_blocks(sums, [rows.x, rows.weights], size)
+    # The weights that were used sum to 1 only within rounding, which the subtraction would magnify.
+    weight = rows.shape[-2] if weight is None else nonzero(weight)
+    offset = total.totals / weight
+    spread = root(total.squares / weight - offset**2)
 
     scatter = scatter_unit = None
     if precision is not None:
         if is_half:
-            total = total._replace(
-                totals=total.totals * half_gains, squares=total.squares * half_gains**2
-            )
+            total = Sums(total.totals * half_gains, total.squares * half_gains**2, total.products)
         scatter = scatter_of(total, precision)
-        scatter = scatter._replace(matrix=scatter.matrix - total.totals.mT * (total.totals / count))
-        scatter_unit = (1.0 if unit is None else unit) / (math.sqrt(count) * half_gains)
+        scatter = scatter._replace(
+            matrix=scatter.matrix - total.totals.mT * (total.totals / weight)
+        )
+        scatter_unit = (1.0 if unit is None else unit) / (weight**0.5 * half_gains)
     if unit is not None:
         offset, spread = offset * unit, spread * unit
     mean, remainder = two_floats(shift, offset)

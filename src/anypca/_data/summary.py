@@ -171,7 +171,7 @@ def summary_of(
     if not tol:
         return exactly()
     is_enough = ops.in_float64(_is_accurate, statistics, tol)
-    return ops.unless(is_enough, lambda: (stored(statistics), tol), exactly)
+    return ops.if_all(is_enough, lambda: (stored(statistics), tol), exactly)
 
 
 def _first_stored(statistics: Statistics, count: Array, is_single: bool, is_split: bool) -> Summary:

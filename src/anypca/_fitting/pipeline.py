@@ -2,23 +2,21 @@
 
 from collections.abc import Callable
 
-from anypca._backend import Array, DType
-from anypca._contract import NOISE_TOLERANCE, warn_unless
+from anypca._backend import DType
+from anypca._contract import warn_unless
 from anypca._data.centring import Centring, centring_for
 from anypca._data.operator import Centred
 from anypca._data.rows import Source
 from anypca._data.statistics import Statistics, statistics_of
 from anypca._fitting.finish import finish
 from anypca._fitting.plan import Plan
-from anypca._linalg.basics import nonzero
-from anypca._linalg.orthogonal import orthonormalise
 from anypca._model.model import Model
 from anypca._solvers import choice, covariance
+from anypca._solvers.leftover import leftover_of
 from anypca._solvers.problem import Goal, Solution
 
 Refusal = Callable[[], None]  # Raises for the first value that is not finite.
 
-_SMALL = NOISE_TOLERANCE / 2
 _ADVICE = {
     "covariance": "it squares the condition number, which solver='auto' makes up for",
     "gram": "it squares the condition number, which solver='auto' makes up for",
@@ -38,8 +36,11 @@ def prepare(
     if method == "auto":
         can_loop = source.ops.loops_when_traced or not is_traced
         method = choice.first_method(source, plan.goal, can_loop)
-    precision = covariance.precisions(source, plan.goal)[0] if method == "covariance" else None
-    statistics = checked_statistics(source, precision, plan.standardize is not False, refuse)
+    precision = None  # That of XᵀX, which only this method wants from the first pass.
+    if method == "covariance":
+        precision = covariance.precisions(source, plan.goal)[0]
+    is_scaled = plan.standardize is not False  # Then even the smallest spread must be right.
+    statistics = checked_statistics(source, precision, is_exact=is_scaled, refuse=refuse)
     return *centred(source, statistics, plan), method
 
 
@@ -69,29 +70,4 @@ def solve(operator: Centred, centring: Centring, method: str, goal: Goal) -> tup
     solution, method = choice.solve(operator, goal, method)
     if method in _ADVICE and (method == "randomized" or not goal.may_change_method):
         warn_unless(solution.is_right, f"solver={method!r}", _ADVICE[method])
-    return solution._replace(leftover=_leftover(operator, solution, goal)), method
-
-
-def _leftover(operator: Centred, solution: Solution, goal: Goal) -> Array:
-    """The share of the variance that is left. Where little is, a subtraction is not enough."""
-    ops = operator.ops
-    if solution.values.shape[-1] >= goal.rank:
-        return 0 * solution.leftover
-    basis = ops.cast(solution.vectors, operator.dtype)
-
-    def measured() -> Array:
-        # An error in a direction turns some of its variance into leftover. One more product
-        # corrects the directions, where that could matter.
-        errors, values = solution.errors, nonzero(solution.values)
-        spilled = ops.xp.sum(ops.xp.minimum(errors, errors**2 / values), axis=-1, keepdims=True)
-        leftover = ops.cast(operator.leftover(basis), ops.wide)
-        return ops.unless(
-            spilled <= _SMALL * leftover, lambda: leftover, lambda: corrected(leftover)
-        )
-
-    def corrected(leftover: Array) -> Array:
-        better = operator.leftover(orthonormalise(operator.product(basis)))
-        return ops.xp.minimum(leftover, ops.cast(better, ops.wide))
-
-    is_enough = solution.leftover_error <= _SMALL * solution.leftover
-    return ops.unless(is_enough, lambda: solution.leftover, measured)
+    return solution._replace(leftover=leftover_of(operator, solution, goal)), method

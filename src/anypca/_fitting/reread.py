@@ -63,6 +63,8 @@ class _StreamSource:
         batches, self._next_pass = self._next_pass, self._stream
         used, count = 0, 0.0
         for batch in batches:
+            if batch.ops is not self.ops:
+                raise TypeError("with reread=True, all batches must be of one library and device")
             used, count = used + batch.used, count + batch.rows.count
             yield batch.rows._replace(dtype=self.dtype)
         if self.count and not math.isclose(count, self.count, rel_tol=_SAME_COUNT):

@@ -1,6 +1,7 @@
 """Moments built batch by batch, with small batches joined so that the d×d work is seldom paid."""
 
 import dataclasses
+import functools
 import math
 
 from anypca._backend import is_array, map_arrays
@@ -8,6 +9,7 @@ from anypca._data.pooled import joined_rows
 from anypca._data.rows import row_bytes
 from anypca._fitting.batches import Batch
 from anypca._fitting.moments import Moments, moments_of
+from anypca._input.features import Features
 
 GROUP_BYTES = 96 * 2**20
 _MOST_GROUP_BYTES = 2**30
@@ -80,4 +82,5 @@ def _joined(batches: list[Batch]) -> Batch:
         rows = first.rows._replace(
             x=joined_rows([part.x for part in parts]), weights=weights, count=count
         )
-    return Batch(rows, sum(batch.used for batch in batches), first.features)
+    features = functools.reduce(Features.joined, (batch.features for batch in batches))
+    return Batch(rows, sum(batch.used for batch in batches), features)

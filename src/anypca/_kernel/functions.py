@@ -122,7 +122,7 @@ class Kernel(Tree):
         if self.digits_lost is None:
             is_near = ops.epsilon(dtype) * _reach(self, rows) <= budget
             quick, safe = self._rbf_by_product(rows, dtype), self._rbf_by_differences(rows)
-            return lambda block: ops.unless(is_near, lambda: quick(block), lambda: safe(block))
+            return lambda block: ops.if_all(is_near, lambda: quick(block), lambda: safe(block))
         for working in (dtype, ops.wide):
             if ops.epsilon(working) * 10**self.digits_lost <= budget:
                 return self._rbf_by_product(rows, working)

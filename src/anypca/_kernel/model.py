@@ -171,7 +171,7 @@ class KernelModel(Spectrum):
 
         # A traced fit always has remainders, which are zero if float32 was enough.
         is_plain = self.remainders.coefficients == 0
-        return ops.unless(
+        return ops.if_all(
             is_plain, lambda: function(self, x), lambda: self._each_block(x, in_float64)
         )
 

@@ -61,7 +61,7 @@ def resolved(
             return _with_derivatives_of(model, precise)
         return precise
 
-    return ops.unless(is_enough, lambda: model, again)
+    return ops.if_all(is_enough, lambda: model, again)
 
 
 def _takes_float64(kernel: Kernel, x: Array) -> bool:

@@ -14,7 +14,9 @@ class Eigenpairs(Tree):
     values: Array  # (..., m), descending.
     vectors: Array  # (..., m, size)
     errors: Array  # (..., m), what the solver itself may have added to each value.
-    coupling: Array  # (..., m) or (..., 1), the most that it may have left between each and another.
+    coupling: (
+        Array  # (..., m) or (..., 1), the most that it may have left between each and another.
+    )
 
     def first(self, count: int) -> "Eigenpairs":
         return self._replace(
@@ -66,6 +68,7 @@ def square_root(matrix: Array) -> Array:
     sizes = root(diagonal(matrix))[..., None, :]
     divisors = nonzero(xp.maximum(sizes, LAPACK_ERROR * xp.max(sizes, axis=-1, keepdims=True)))
     values, vectors = eigh(matrix / divisors / divisors.mT)
+    values = xp.where(values > LAPACK_ERROR * values[..., :1], values, 0.0)  # The rest is rounding.
     return root(values)[..., None] * vectors * xp.where(sizes > 0, divisors, 0.0)
 
 
@@ -83,7 +86,7 @@ def all_eigenpairs(matrix: Array) -> Eigenpairs:
         return float64_eigenpairs(matrix)
     squares = ops.xp.sort(diagonal(matrix), axis=-1)
     is_even = squares[..., -1] <= _MOST_UNEVEN * squares[..., size // 2]
-    return ops.unless(is_even, lambda: _eigenpairs(matrix), lambda: float64_eigenpairs(matrix))
+    return ops.if_all(is_even, lambda: _eigenpairs(matrix), lambda: float64_eigenpairs(matrix))
 
 
 def float64_eigenpairs(matrix: Array) -> Eigenpairs:

@@ -136,7 +136,7 @@ def leading_eigenpairs(
     def advance(state: tuple[_Space, Ritz, _Progress]) -> tuple[_Space, Ritz, _Progress]:
         space, ritz, progress = state
         restarts = ~ops.all(~progress.is_stuck & (progress.blocks + passes <= most_blocks))
-        space, seeds = progress.ops.unless(
+        space, seeds = progress.ops.if_all(
             restarts, lambda: begin(_polished(ritz.vectors)), lambda: (space, ritz.residuals)
         )
         space, ritz = extend(space, seeds)
@@ -282,4 +282,4 @@ def _projected_eigenpairs(
         )
 
     is_enough = 2 * _SAFETY * errors <= target.tolerance.slack(values[..., :count])
-    return ops.unless(is_enough, lambda: plain, graded)
+    return ops.if_all(is_enough, lambda: plain, graded)

@@ -74,7 +74,7 @@ def _twice_cholesky_qr(rows: Array) -> Array:
 def orthonormalise(rows: Array) -> Array:
     """Orthonormal rows, each in the span of the given rows up to it, whatever their rank."""
     cosines, gains, is_nearly_orthogonal = _overlaps(rows)
-    return backend_of(rows).unless(
+    return backend_of(rows).if_all(
         is_nearly_orthogonal, lambda: _mixed(rows, cosines, gains), lambda: _householder_qr(rows)
     )
 

@@ -148,7 +148,7 @@ def _leading_pairs(scatter: Scatter, goal: Goal) -> Eigenpairs:
         return from_all()
     pairs, count, converged = goal.search(iterate, size, most)
     width = krylov.block_width(count, size)
-    return backend_of(converged).unless(converged, lambda: pairs.first(width), from_all)
+    return backend_of(converged).if_all(converged, lambda: pairs.first(width), from_all)
 
 
 def _first_doubtful(solution: Solution, width: int) -> int:
@@ -179,7 +179,7 @@ def measure_all(operator: Centred, pairs: Eigenpairs, goal: Goal) -> Solution:
 
     def advance(state: tuple[_Estimate, Solution]) -> tuple[_Estimate, Solution]:
         again = functools.partial(_measured, operator, state[0], 0, goal)
-        return operator.ops.unless(state[1].is_right, lambda: state, again)
+        return operator.ops.if_all(state[1].is_right, lambda: state, again)
 
     return operator.ops.repeat(advance, (estimate, unsolved), _ROUNDS)[1]
 

@@ -56,7 +56,7 @@ def on_transpose(solver: Solver, operator: Centred, goal: Goal) -> Solution:
         is_enough = rough.is_right & (is_right | is_large)
         return rough._replace(values=better.values, vectors=better.vectors, is_right=is_enough)
 
-    return operator.ops.unless(is_right | ~rough.is_right, lambda: rough, measured)
+    return operator.ops.if_all(is_right | ~rough.is_right, lambda: rough, measured)
 
 
 def _can_hold_all(operator: Centred, count: int) -> bool:

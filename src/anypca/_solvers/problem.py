@@ -26,6 +26,7 @@ class Goal(Tree):
     seed: int = static(default=0)
     rank: int = static(default=0)  # The most components that can have any variance.
     nulls: int = static(default=0)  # Components wanted beyond `count`, which can have none.
+    # Whether to go on to dearer methods until the result is right, as `auto` does.
     may_change_method: bool = static(default=False)
     needs_directions: bool = static(default=False)  # To about `tol` themselves, as a gradient does.
 
@@ -86,7 +87,7 @@ class Solution(Tree):
 
     def or_else(self, otherwise: Callable[[], "Solution"]) -> "Solution":
         """This solution if all of it is right."""
-        return self.ops.unless(self.is_right, lambda: self, otherwise)
+        return self.ops.if_all(self.is_right, lambda: self, otherwise)
 
 
 @step
