@@ -12,6 +12,8 @@ TORCH = "torch==2.13.0"
 REAL_DATA = ["platformdirs", "transformers"]
 # Each test process takes a core, so their libraries get one thread each.
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+# Most of JAX's tests is compiling. This spares the machine code, and not XLA's own rewriting.
+QUICK_COMPILE = {"XLA_FLAGS": "--xla_backend_optimization_level=0"}
 FIT = "import anypca; print(anypca.fit([[1, 2], [3, 5], [4, 4]]))"
 
 # The extras whose oldest versions are tested. torch's is a download of gigabytes.
@@ -63,7 +65,7 @@ def docs(session):
 def tests(session):
     """The tests on every CPU backend, and the benchmarks at small sizes."""
     session.install(TORCH, "-e", ".[test]")
-    session.run("pytest", "-n", "auto", *session.posargs, env=ONE_THREAD)
+    session.run("pytest", "-n", "auto", *session.posargs, env=ONE_THREAD | QUICK_COMPILE)
     session.run("pytest", "benchmarks", "--small", "--benchmark-disable", "-q", env=ONE_THREAD)
 
 

@@ -148,11 +148,12 @@ def test_sparse_data_with_a_gpus_profile(solver, monkeypatch):
 @on("plain")
 @pytest.mark.parametrize("copies", [1, 30])
 def test_a_covariance_fit_reads_four_values_and_waits_for_one_eigh(gpu, copies):
-    x, k = HARD["outlier_columns"](np.float32)
-    x = gpu(np.tile(x, (copies, 1)))
-    with gpu.meter() as work:
-        anypca.fit(x, k)
-    assert work.waits == 5
+    # Columns of unlike size take one more, for the finer judgement.
+    for x, waits in [(everyday(3000, 60), 5), (HARD["outlier_columns"](np.float32)[0], 6)]:
+        x = gpu(np.tile(x, (copies, 1)))
+        with gpu.meter() as work:
+            anypca.fit(x, 10)
+        assert work.waits == waits
 
 
 @on("plain")

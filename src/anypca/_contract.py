@@ -18,6 +18,7 @@ FLOAT64_EPSILON = 2.0**-52
 _SINGLE_TOL, _DOUBLE_TOL = 1e-4, 1e-8
 _FLOOR_ROUNDINGS = 32
 _FLOOR_GROWS_FROM = 1000  # Past this rank, the floor grows with its root.
+_WRAPPERS = ("anypca.", "torch._dynamo.")  # A warning points past these, to the caller.
 
 
 class AccuracyWarning(UserWarning):
@@ -92,5 +93,5 @@ def warn_unless(is_accurate: Array, subject: str, advice: str) -> None:
 def _callers_level() -> int:
     """The stack level of the first frame outside this package."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
-    packages = (frame.f_globals.get("__name__", "").split(".")[0] for frame in frames)
-    return next((i + 1 for i, package in enumerate(packages) if package != "anypca"), 1)
+    modules = (frame.f_globals.get("__name__", "") for frame in frames)
+    return next((i + 1 for i, name in enumerate(modules) if not name.startswith(_WRAPPERS)), 1)

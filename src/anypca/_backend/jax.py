@@ -146,18 +146,6 @@ class JaxBackend(Backend):
         with jax.enable_x64(True):  # For this thread and this call alone.
             return jax.tree.map(narrow, function(*args))
 
-    def job_in_float64(self, function: Callable[..., T], args: tuple[Any, ...], like: T) -> T:
-        if not self._has_tracers(args):
-            return self.in_float64(function, *args)
-
-        def on_host(args: tuple[Any, ...]) -> T:
-            with self.host.session():
-                result = function(*jax.tree.map(np.asarray, args))
-            return jax.tree.map(lambda a: np.asarray(a, np.float32), result)
-
-        shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(jnp.shape(a), jnp.float32), like)
-        return jax.pure_callback(on_host, shapes, args, vmap_method="sequential")
-
     def is_traced(self, a: Array) -> bool:
         return isinstance(a, jax.core.Tracer)
 

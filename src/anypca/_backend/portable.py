@@ -160,10 +160,6 @@ class Backend:
             return function(*args)
         return self._on_host(function, args)
 
-    def job_in_float64(self, function: Callable[..., T], args: tuple[Any, ...], like: T) -> T:
-        """`in_float64` for a job that is too long to compile. Its result is shaped as `like`."""
-        return self.in_float64(function, *args)
-
     @property
     def host(self) -> "Backend":
         from anypca._backend.numpy import NUMPY

@@ -12,9 +12,9 @@ import numpy as np
 
 from anypca._backend import Array, step
 from anypca._contract import MATRIX_LIMIT, warn_unless
-from anypca._data.expected import ExpectedScatter
 from anypca._data.holes import Extent, Filled, extent_of, mean_and_spread, rows_with_weight
 from anypca._data.rows import Rows, Source
+from anypca._fitting.expected import ExpectedScatter
 from anypca._fitting.factor_analysis import fit_factors
 from anypca._fitting.finish import leading_signs
 from anypca._fitting.pipeline import Refusal, fit_source

@@ -167,7 +167,7 @@ class KernelModel(Spectrum):
         def in_float64(rows: Array) -> Array:
             rough = function(self, rows)
             frozen = map_arrays(ops.stop_gradient, (self, ops.cast(rows, dtype)))
-            return with_derivative_of(rough, ops.job_in_float64(widely, frozen, like=rough))
+            return with_derivative_of(rough, ops.in_float64(widely, *frozen))
 
         # A traced fit always has remainders, which are zero if float32 was enough.
         is_plain = self.remainders.coefficients == 0

@@ -55,7 +55,7 @@ def resolved(
         if has_float64:
             return widely(kernel, columns, x)
         frozen = map_arrays(ops.stop_gradient, (kernel, columns, ops.cast(x, dtype)))
-        precise = ops.job_in_float64(widely, frozen, like=model)
+        precise = ops.in_float64(widely, *frozen)
         is_differentiated = ops.may_differentiate(model.singular_values)
         if is_differentiated and precise.n_components == model.n_components:
             return _with_derivatives_of(model, precise)

@@ -79,7 +79,7 @@ def leading_eigenpairs(
     # Products with the matrix are rounded about as its own entries were.
     errors = unit * abs(values) + xp.sum(vectors**2 * ops.cast(rounding, ops.wide), axis=-1)
     errors += xp.concat([ops.cast(state.errors, ops.wide), 0 * values[..., count:]], axis=-1)
-    pairs = Eigenpairs(values=values, vectors=vectors, errors=errors, coupling=0 * values[..., :1])
+    pairs = Eigenpairs(values=values, vectors=vectors, errors=errors, coupling=0 * values)
     return pairs, state.needed == 0
 
 

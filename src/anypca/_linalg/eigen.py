@@ -14,9 +14,7 @@ class Eigenpairs(Tree):
     values: Array  # (..., m), descending.
     vectors: Array  # (..., m, size)
     errors: Array  # (..., m), what the solver itself may have added to each value.
-    coupling: (
-        Array  # (..., m) or (..., 1), the most that it may have left between each and another.
-    )
+    coupling: Array  # (..., m), the most that it may have left between each and another.
 
     def first(self, count: int) -> "Eigenpairs":
         return self._replace(
@@ -68,7 +66,8 @@ def square_root(matrix: Array) -> Array:
     sizes = root(diagonal(matrix))[..., None, :]
     divisors = nonzero(xp.maximum(sizes, LAPACK_ERROR * xp.max(sizes, axis=-1, keepdims=True)))
     values, vectors = eigh(matrix / divisors / divisors.mT)
-    values = xp.where(values > LAPACK_ERROR * values[..., :1], values, 0.0)  # The rest is rounding.
+    # What is no more than rounding would have a root far above it.
+    values = xp.where(values > LAPACK_ERROR * values[..., :1], values, 0.0)
     return root(values)[..., None] * vectors * xp.where(sizes > 0, divisors, 0.0)
 
 
@@ -76,7 +75,7 @@ def square_root(matrix: Array) -> Array:
 def graded_eigenpairs(matrix: Array) -> Eigenpairs:
     values, vectors = graded_eigh(matrix)
     errors = 0 * values
-    return Eigenpairs(values=values, vectors=vectors, errors=errors, coupling=errors[..., :1])
+    return Eigenpairs(values=values, vectors=vectors, errors=errors, coupling=errors)
 
 
 def all_eigenpairs(matrix: Array) -> Eigenpairs:
@@ -106,7 +105,7 @@ def _eigenpairs(matrix: Array) -> Eigenpairs:
     values, vectors = _descending(matrix)
     is_sunk = values < -depth / 2
     if matrix.dtype == ops.wide:
-        coupling = errors = LAPACK_ERROR * abs(values[..., :1])
+        coupling = errors = xp.broadcast_to(LAPACK_ERROR * abs(values[..., :1]), values.shape)
     else:
         vectors = xp.where(is_sunk[..., None] == is_empty[..., None, :], vectors, 0.0)
         values, vectors, errors, coupling = _checked(matrix, vectors)

@@ -16,7 +16,7 @@ from anypca._backend import Array, DType, Tree, backend_of
 from anypca._contract import EXACT_ENTRIES, FLOAT64_EPSILON, Tolerance
 from anypca._data.accumulator import Scatter, crowding
 from anypca._data.operator import Centred
-from anypca._data.rows import Source
+from anypca._data.rows import ROWS, Source
 from anypca._linalg import chebyshev, krylov
 from anypca._linalg.basics import diagonal, nonzero, root
 from anypca._linalg.eigen import Eigenpairs, all_eigenpairs, float64_eigenpairs, graded_eigenpairs
@@ -73,13 +73,15 @@ def _half_pays(source: Source, goal: Goal) -> bool:
 
 
 def solve(operator: Centred, goal: Goal) -> Solution:
+    if operator.cut == ROWS:
+        goal = goal.with_nulls(operator.shape[-1])
     first, *later = precisions(operator.source, goal)
     return _solve(operator, operator.known_scatter or operator.scatter(first), later, goal)
 
 
 def _solve(operator: Centred, scatter: Scatter, later: list[DType], goal: Goal) -> Solution:
     ops = operator.ops
-    estimate, solution = ops.in_float64(_decomposed, scatter, goal)
+    estimate, bounded = ops.in_float64(_decomposed, scatter, goal)
     width, size = estimate.pairs.vectors.shape[-2:]
 
     def more_precisely() -> Solution:
@@ -87,7 +89,7 @@ def _solve(operator: Centred, scatter: Scatter, later: list[DType], goal: Goal) 
             return _solve(operator, operator.scatter(later[0]), later[1:], goal)
         return _all_measured(operator, scatter, goal)
 
-    def doubtful_measured() -> Solution:
+    def doubtful_measured(solution: Solution) -> Solution:
         first = _first_doubtful(solution, width)
         if not goal.may_change_method:
             return _measured(operator, estimate, first, goal)[1]
@@ -97,7 +99,11 @@ def _solve(operator: Centred, scatter: Scatter, later: list[DType], goal: Goal) 
             return more_precisely()
         return _measured(operator, estimate, first, goal)[1].or_else(more_precisely)
 
-    return solution.or_else(doubtful_measured)
+    def judged() -> Solution:
+        solution = ops.in_float64(_Estimate.judged, estimate, goal, size)
+        return solution.or_else(lambda: doubtful_measured(solution))
+
+    return bounded.or_else(judged)
 
 
 def _decomposed(scatter: Scatter, goal: Goal) -> tuple[_Estimate, Solution]:
@@ -123,7 +129,7 @@ def _decomposed(scatter: Scatter, goal: Goal) -> tuple[_Estimate, Solution]:
     quick = solution_of(
         bounded, goal.count_among(pairs.values), slack(pairs.values), rest, rest_error
     )
-    return estimate, quick.or_else(lambda: estimate.judged(goal, first_measured=size))
+    return estimate, quick
 
 
 def _leading_pairs(scatter: Scatter, goal: Goal) -> Eigenpairs:
@@ -169,7 +175,7 @@ def measure_all(operator: Centred, pairs: Eigenpairs, goal: Goal) -> Solution:
     """The solution within the span of `pairs`, whose vectors must span all the rows of X."""
     nothing = 0 * pairs.values[..., :1]
     estimate = _Estimate(
-        pairs=pairs._replace(coupling=nothing),
+        pairs=pairs._replace(coupling=0 * pairs.values),
         rounding=0 * pairs.vectors[..., :1, :],
         edge=nothing,
         rest=nothing,

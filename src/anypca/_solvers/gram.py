@@ -81,6 +81,4 @@ def _is_right(solution: Solution, tolerance: Tolerance, epsilon: float) -> Array
 
 def _as_pairs(solution: Solution) -> Eigenpairs:
     values, errors = solution.values, solution.errors
-    return Eigenpairs(
-        values=values, vectors=solution.vectors, errors=errors, coupling=errors[..., :1]
-    )
+    return Eigenpairs(values=values, vectors=solution.vectors, errors=errors, coupling=errors)

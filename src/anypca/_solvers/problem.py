@@ -49,6 +49,10 @@ class Goal(Tree):
     def with_count(self, count: int) -> Self:
         return self._replace(count=count, fraction=None, nulls=0)
 
+    def with_nulls(self, size: int) -> Self:
+        """Being orthogonal to approximate components would not make a direction null."""
+        return self.with_count(min(self.count + self.nulls, size)) if self.nulls else self
+
     def search(
         self, iterate: Callable[[int, Tolerance], tuple[T, Array]], size: int, most: int
     ) -> tuple[T, int, Array]:

@@ -60,8 +60,7 @@ def _solve(operator: Centred, goal: Goal, patience: float, most: int | None) -> 
     ops, (*stack, n, size) = operator.ops, operator.shape
     if krylov.block_width(goal.first_count, size) * _FEWEST_BLOCKS > size:
         return covariance.solve(operator, goal._replace(may_change_method=True))
-    if goal.nulls:  # Being orthogonal to approximate components would not make a direction null.
-        goal = goal.with_count(min(goal.count + goal.nulls, size))
+    goal = goal.with_nulls(size)
     is_limited = most is None and min(n, size) > MATRIX_LIMIT
     like = ops.xp.zeros((*stack, 1, size), dtype=operator.dtype, device=ops.device)
     limit = _MOST_COMPONENTS if is_limited else most or goal.count
