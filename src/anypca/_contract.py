@@ -55,7 +55,9 @@ class Tolerance(Tree):
         largest = xp.sqrt(abs(values[..., :1]))
         if self.column_sizes is None or vectors is None:
             return largest
-        own = xp.sum(abs(vectors) * self.column_sizes, axis=-1)
+        own = backend_of(values).cast(
+            xp.sum(abs(vectors) * self.column_sizes, axis=-1), values.dtype
+        )
         return xp.minimum(xp.maximum(own, self.lowest * largest), largest)
 
     def slack(self, values: Array, vectors: Array | None = None) -> Array:

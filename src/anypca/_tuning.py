@@ -40,6 +40,8 @@ class Profile:
     scatter_cost: float = 1.0
     # The same with float16 operands, where the library has a quick such product.
     half_scatter_cost: float = float("inf")
+    # A Krylov pass costs this times n·d·width: 4 operations, at a lower rate on a CPU.
+    thin_cost: float = 6.0
     # Reading and centring one entry of the data.
     entry_cost: float = 80.0
     # The calls that make up one Krylov pass, and one step of Chebyshev iteration.
@@ -60,6 +62,7 @@ TORCH_CPU = Profile(
     most_block_bytes=30 * MEGABYTE,  # Past 32, glibc maps fresh pages for each block.
     product_rows=2048,
     panel_width=128,
+    scatter_cost=1.7,
 )
 JAX_CPU = Profile(
     block_bytes=8 * MEGABYTE, stack_entries=float("inf"), fixed_shapes=True, scatter_cost=2.0
@@ -77,6 +80,7 @@ GPU = Profile(
     largest_float64_eigh=320,
     passes_per_check=3,
     scatter_cost=1.3,
+    thin_cost=4.0,
     entry_cost=300.0,
     step_cost=1e10,
     filter_step_cost=4e9,
@@ -91,7 +95,7 @@ TINY_WORK = 2**16
 # Up to this, a float64 product costs less than the chance of having to refine a float32 one.
 SMALL_WORK = 2**23
 # Krylov iteration takes about this many passes on data whose variances fall as a power law.
-USUAL_PASSES = 5
+USUAL_PASSES = 6
 # For a fraction it first takes a rough look, which may be wasted.
 USUAL_PASSES_FOR_FRACTION = 12
 # Chebyshev iteration takes about this many products.

@@ -253,6 +253,11 @@ class JaxBackend(Backend):
     def leading_bits(self, a: Array) -> Array:
         return lax.reduce_precision(lax.stop_gradient(a), exponent_bits=8, mantissa_bits=10)
 
+    def first_true(self, flags: Array) -> Array:
+        size = flags.shape[-1]  # `argmax` cannot be lowered from within `in_float64`.
+        places = jnp.where(flags, jnp.arange(size, dtype=jnp.int32), size)
+        return places.min(axis=-1, keepdims=True) % size
+
     def column_sums(self, a: Array) -> Array:
         return a.sum(axis=-2, keepdims=True)  # Already summed as a tree.
 

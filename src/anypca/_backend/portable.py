@@ -421,6 +421,10 @@ class Backend:
         """a·gains, rounded to float16."""
         return self.cast(a * gains, self.xp.float16)
 
+    def first_true(self, flags: Array) -> Array:
+        """The place of the first flag that is set in each row, or 0, as a column."""
+        return self.xp.argmax(self.cast(flags, self.xp.int8), axis=-1, keepdims=True)
+
     def nonzero(self, a: Array) -> Array:
         return self.xp.where(a == 0, 1.0, a)
 

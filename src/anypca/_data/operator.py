@@ -169,7 +169,8 @@ class _Part:
     def product_rows(self, vectors: Array) -> int:
         width = vectors.shape[-2]
         if isinstance(self.x, Csr):
-            return self.ops.block_rows(self.ops.itemsize(self.dtype) * width, self.x.product_rows)
+            rows = self.x.product_rows
+            return min(rows, self.ops.block_rows(self.ops.itemsize(self.dtype) * width, rows))
         rows = min(self.ops.profile.product_rows, _MOST_ROWS_PER_VECTOR * width)
         return self.dense_rows(max(rows, _ROWS_PER_VECTOR * width))
 

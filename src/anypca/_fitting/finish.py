@@ -69,13 +69,14 @@ def leading_signs(vectors: Array) -> Array:
 
 def _leading_signs(vectors: Array) -> Array:
     ops = backend_of(vectors)
-    xp, (*_, size) = ops.xp, vectors.shape
-    sizes = abs(vectors)
-    level = xp.max(sizes, axis=-1, keepdims=True) * (1 - default_tol(ops.epsilon(vectors.dtype)))
-    # The earlier a tied entry, the larger its rank. Its sign comes along.
-    ranks = xp.where(sizes >= level, size - ops.arange(size, vectors.dtype), 0.0)
-    ranks = xp.where(vectors < 0, -ranks, ranks)
-    is_negative = xp.max(ranks, axis=-1, keepdims=True) < -xp.min(ranks, axis=-1, keepdims=True)
+    xp = ops.xp
+    highest, lowest = (
+        xp.max(vectors, axis=-1, keepdims=True),
+        xp.min(vectors, axis=-1, keepdims=True),
+    )
+    level = xp.maximum(highest, -lowest) * (1 - default_tol(ops.epsilon(vectors.dtype)))
+    comes_first = ops.first_true(vectors <= -level) < ops.first_true(vectors >= level)
+    is_negative = (lowest <= -level) & (comes_first | (highest < level))
     return 1 - 2 * ops.cast(is_negative, vectors.dtype)
 
 

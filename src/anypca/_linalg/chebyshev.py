@@ -12,7 +12,7 @@ import math
 import numpy as np
 
 from anypca._backend import Array, Tree, backend_of
-from anypca._linalg.basics import nonzero, squared_norms
+from anypca._linalg.basics import diagonal, nonzero, squared_norms
 from anypca._linalg.eigen import Eigenpairs, eigh, unconverged
 from anypca._linalg.orthogonal import cholesky_mixing, cholesky_qr
 
@@ -23,7 +23,8 @@ _SLOWEST_RATE = 1e-3
 _MOST_GROWTH = 1e8  # Between two QRs, of the first direction against the last.
 _MOST_DEGREE = 3
 _STEEPEST = 1e12
-_ROUNDINGS = 4
+_ROUNDINGS, _RESIDUAL_ROUNDINGS = 4, 8
+_LENGTH_DIGITS = 0.75  # The share of its digits to which a row must have length 1.
 
 
 def block_width(count: int, size: int) -> int:
@@ -45,17 +46,16 @@ def leading_eigenpairs(
 ) -> tuple[Eigenpairs, Array]:
     """Iterate from the rows `start`. Returns the block's pairs, and whether `count` converged.
 
-    A value has converged when it is right to `relative`, or well below the matrix's own
-    `rounding`. The search is given up once it looks like taking more than `budget` products.
+    A value has converged when it is right to `relative`, or its residual is all rounding.
+    `rounding` is that of the matrix's entries. The search is given up once it looks like taking more than `budget` products.
     """
     ops = backend_of(matrix)
     xp = ops.xp
 
     def advance(state: _State) -> _State:
         vectors = _filtered(matrix, state.vectors, state.values, state.needed)
-        values, vectors, errors = _rayleigh_ritz(matrix, vectors, count)
-        floor = xp.sum(vectors[..., :count, :] ** 2 * rounding, axis=-1) * relative**0.5
-        shortfalls = errors / nonzero(relative * abs(values[..., :count]) + floor)
+        values, vectors, errors, removable = _rayleigh_ritz(matrix, vectors, count)
+        shortfalls = removable / nonzero(relative * abs(values[..., :count]))
         needed = ops.read(_products_needed(values, shortfalls))
         spent = state.spent + state.needed
         return _State(values=values, vectors=vectors, errors=errors, needed=needed, spent=spent)
@@ -114,8 +114,10 @@ def _filtered(matrix: Array, vectors: Array, values: Array, products: Array) -> 
     return ops.repeat(cholesky_qr, vectors, 2)
 
 
-def _rayleigh_ritz(matrix: Array, basis: Array, count: int) -> tuple[Array, Array, Array]:
+def _rayleigh_ritz(matrix: Array, basis: Array, count: int) -> tuple[Array, Array, Array, Array]:
+    """The Ritz pairs, the wanted values' errors, and the part of those that products can remove."""
     ops = backend_of(matrix)
+    xp = ops.xp
     images = ops.matmul(basis, matrix)
     wide = ops.cast(basis, ops.wide)
     projected = ops.inner(wide.mT, ops.cast(images, ops.wide).mT)
@@ -123,10 +125,19 @@ def _rayleigh_ritz(matrix: Array, basis: Array, count: int) -> tuple[Array, Arra
     vectors = ops.matmul(mixing, basis)
     residuals = ops.matmul(mixing[..., :count, :], images)
     residuals -= ops.matmul(ops.inner(residuals.mT, basis.mT), basis)
-    errors = unconverged(values, squared_norms(residuals), basis.shape[-1])
+    squares, size, epsilon = squared_norms(residuals), basis.shape[-1], ops.epsilon(matrix.dtype)
+    wanted = vectors[..., :count, :] ** 2
+    sizes = xp.sum(wanted * diagonal(matrix)[..., None, :], axis=-1) * values[..., :1]
+    beyond_rounding = xp.maximum(squares - (_RESIDUAL_ROUNDINGS * epsilon) ** 2 * sizes, 0.0)
+    removable = unconverged(values, beyond_rounding, size)
     # Where the rank has run out, Cholesky QR leaves rows short.
-    is_whole = abs(squared_norms(vectors[..., :count, :]) - 1) < ops.epsilon(matrix.dtype) ** 0.75
-    return values, vectors, ops.xp.where(is_whole, errors, math.inf)
+    is_whole = abs(xp.sum(wanted, axis=-1) - 1) < epsilon**_LENGTH_DIGITS
+    return (
+        values,
+        vectors,
+        unconverged(values, squares, size),
+        xp.where(is_whole, removable, math.inf),
+    )
 
 
 def _products_needed(values: Array, shortfalls: Array) -> Array:

@@ -11,6 +11,8 @@ import math
 from collections.abc import Callable
 from typing import Self
 
+import numpy as np
+
 from anypca._backend import Array, Tree, backend_of, static, step
 from anypca._contract import NOISE_TOLERANCE, Tolerance
 from anypca._linalg.basics import diagonal, nonzero, root, squared_norms
@@ -56,6 +58,7 @@ class Ritz(Tree):
     # The worst error as a share of what is allowed: that which more passes would remove; the same
     # if nothing is hiding under the rounding; and the rounding, which only a restart removes.
     shortfalls: Array
+    is_settled: Array  # For each wanted pair, whether it needs no more passes in any problem.
 
 
 class _Space(Tree):
@@ -137,7 +140,7 @@ def leading_eigenpairs(
         space, ritz, progress = state
         restarts = ~ops.all(~progress.is_stuck & (progress.blocks + passes <= most_blocks))
         space, seeds = progress.ops.if_all(
-            restarts, lambda: begin(_polished(ritz.vectors)), lambda: (space, ritz.residuals)
+            restarts, lambda: begin(_polished(ritz.vectors)), lambda: (space, _pending(ritz))
         )
         space, ritz = extend(space, seeds)
         with progress.ops.session():
@@ -150,6 +153,15 @@ def leading_eigenpairs(
     progress = _first_progress(ops.read(ritz.shortfalls), 1 + passes)
     _, ritz, progress = ops.loop(advance, (space, ritz, progress), is_done)
     return ritz, progress.is_converged
+
+
+def _pending(ritz: Ritz) -> Array:
+    """The residuals to grow by. Settled pairs are left out, where that costs nothing."""
+    profile = ritz.ops.profile
+    if profile.fixed_shapes or profile.passes_per_check > 1:
+        return ritz.residuals
+    settled = int(np.argmin(ritz.ops.to_numpy(ritz.is_settled)))
+    return ritz.residuals[..., settled - settled % _ALIGNMENT :, :]
 
 
 def _first_progress(shortfalls: Array, passes: int) -> _Progress:
@@ -226,6 +238,7 @@ def _rayleigh_ritz(space: _Space, width: int, target: Target) -> Ritz:
         vectors=vectors,
         residuals=residuals,
         errors=lenient + rounding,
+        is_settled=xp.all(xp.reshape(_SAFETY * shares <= 1, (-1, count)), axis=0),
         shortfalls=_SAFETY * xp.max(xp.reshape(shares, (3, -1)), axis=-1),
     )
 

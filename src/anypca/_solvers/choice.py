@@ -47,7 +47,7 @@ def solve(operator: Centred, goal: Goal, method: str) -> tuple[Solution, str]:
     attempt = randomized.solve(operator, goal._replace(may_change_method=False), patience, most)
     direct = functools.partial(solve, operator, goal, _direct(source))
     if attempt.ops.is_traced(attempt.is_right):
-        return attempt.or_else(lambda: direct()[0]), method
+        return attempt.or_else(lambda: direct()[0].like(attempt)), method
     return (attempt, method) if attempt.ops.holds(attempt.is_right) else direct()
 
 

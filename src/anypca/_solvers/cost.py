@@ -36,7 +36,7 @@ def passes_worth_direct(source: Source, count: int) -> float:
     width = krylov.block_width(count, short)
 
     entry_cost = profile.entry_cost + source.read_cost
-    one_pass = long * short * density * (4 * width + entry_cost)
+    one_pass = long * short * density * (profile.thin_cost * width + entry_cost)
     one_pass += _BASIS_WORK * short * width**2 + profile.eigh_cost(_BASIS_BLOCKS * width)
     if is_wide(n, d):
         one_pass *= _tuning.COLUMN_BLOCK_COST

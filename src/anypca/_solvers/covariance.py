@@ -136,6 +136,9 @@ def _leading_pairs(scatter: Scatter, goal: Goal) -> Eigenpairs:
     """The pairs that the goal wants and a few more: by iteration, where that is quicker."""
     ops, matrix, size = scatter.ops, scatter.matrix, scatter.matrix.shape[-1]
     most = cost.most_worth_filtering(ops.profile, matrix.shape)
+    # In a large stack, the iteration is most of the work, so it goes only as far as `tol`.
+    is_large_stack = matrix.ndim > 2 and math.prod(matrix.shape) > EXACT_ENTRIES
+    exactness = 1 if is_large_stack and not goal.needs_directions else 2
 
     def from_all() -> Eigenpairs:
         pairs = all_eigenpairs(matrix)
@@ -144,7 +147,7 @@ def _leading_pairs(scatter: Scatter, goal: Goal) -> Eigenpairs:
     def iterate(count: int, tolerance: Tolerance) -> tuple[Eigenpairs, Array]:
         width = chebyshev.block_width(count, size)
         start = ops.random((width, size), (goal.seed,), matrix.dtype)
-        relative = max(tolerance.relative**2 / _DIRECTION_SAFETY, _FINEST)
+        relative = max(tolerance.relative**exactness / _DIRECTION_SAFETY, _FINEST)
         budget = cost.filter_budget(ops.profile, matrix.shape, width)
         return chebyshev.leading_eigenpairs(
             matrix, start, count, relative, scatter.rounding, budget

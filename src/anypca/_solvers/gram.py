@@ -56,7 +56,9 @@ def on_transpose(solver: Solver, operator: Centred, goal: Goal) -> Solution:
         is_enough = rough.is_right & (is_right | is_large)
         return rough._replace(values=better.values, vectors=better.vectors, is_right=is_enough)
 
-    return operator.ops.if_all(is_right | ~rough.is_right, lambda: rough, measured)
+    return operator.ops.if_all(
+        is_right | ~rough.is_right, lambda: rough, lambda: measured().like(rough)
+    )
 
 
 def _can_hold_all(operator: Centred, count: int) -> bool:
@@ -70,7 +72,7 @@ def _mapped_back(solver: Solver, operator: Centred, goal: Goal) -> Solution:
     ops, transposed = operator.ops, operator.transposed()
     solution = solver(transposed, goal)
     vectors = orthonormalise(transposed.scores(ops.cast(solution.vectors, operator.dtype)).mT)
-    return solution._replace(vectors=ops.cast(vectors, ops.wide))
+    return solution._replace(vectors=vectors)
 
 
 @step
@@ -81,4 +83,5 @@ def _is_right(solution: Solution, tolerance: Tolerance, epsilon: float) -> Array
 
 def _as_pairs(solution: Solution) -> Eigenpairs:
     values, errors = solution.values, solution.errors
-    return Eigenpairs(values=values, vectors=solution.vectors, errors=errors, coupling=errors)
+    vectors = solution.ops.cast(solution.vectors, values.dtype)
+    return Eigenpairs(values=values, vectors=vectors, errors=errors, coupling=errors)

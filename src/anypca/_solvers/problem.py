@@ -80,7 +80,7 @@ class Goal(Tree):
 
 
 class Solution(Tree):
-    """The leading eigenpairs of XᵀX, for an X of unit norm, in the device's widest precision."""
+    """The leading eigenpairs of XᵀX, for an X of unit norm. Values have the widest precision."""
 
     values: Array  # Descending shares of the whole variance.
     vectors: Array
@@ -88,6 +88,10 @@ class Solution(Tree):
     is_right: Array  # For each value, whether the contract is known to hold.
     leftover: Array  # The share that is not in `values`.
     leftover_error: Array
+
+    def like(self, other: "Solution") -> "Solution":
+        """With vectors of the same dtype, as the two branches of a traced choice need."""
+        return self._replace(vectors=self.ops.cast(self.vectors, other.vectors.dtype))
 
     def or_else(self, otherwise: Callable[[], "Solution"]) -> "Solution":
         """This solution if all of it is right."""
