@@ -59,13 +59,19 @@ PORTABLE = Profile()
 NUMPY = Profile(block_bytes=MEGABYTE)  # Each thread has a block of its own.
 TORCH_CPU = Profile(
     block_bytes=4 * MEGABYTE,
-    most_block_bytes=30 * MEGABYTE,  # Past 32, glibc maps fresh pages for each block.
+    most_block_bytes=12 * MEGABYTE,  # With a few larger ones, glibc maps fresh pages for each.
     product_rows=2048,
     panel_width=128,
     scatter_cost=1.7,
 )
 JAX_CPU = Profile(
-    block_bytes=8 * MEGABYTE, stack_entries=float("inf"), fixed_shapes=True, scatter_cost=2.0
+    block_bytes=8 * MEGABYTE,
+    most_block_bytes=16 * MEGABYTE,
+    stack_entries=float("inf"),
+    panel_width=192,
+    fixed_shapes=True,
+    scatter_cost=1.7,
+    entry_cost=700.0,  # XLA copies each block, and runs a thin product far below its best rate.
 )
 
 # The figures for a GPU come from published rates, and have not been measured.
@@ -91,7 +97,7 @@ TENSOR_CORES = dataclasses.replace(GPU, half_scatter_cost=0.25)
 JAX_GPU = dataclasses.replace(TENSOR_CORES, fixed_shapes=True)
 
 # Up to this n·d·min(n, d), the number of calls matters more than the arithmetic.
-TINY_WORK = 2**16
+TINY_WORK = 2**19
 # Up to this, a float64 product costs less than the chance of having to refine a float32 one.
 SMALL_WORK = 2**23
 # Krylov iteration takes about this many passes on data whose variances fall as a power law.

@@ -15,6 +15,7 @@ from anypca._backend.portable import PRODUCT_TERMS, SUM_TERMS, Array, Backend, D
 T = TypeVar("T")
 
 _THREADED_JOB = 16 * _tuning.MEGABYTE  # Smaller data is done before threads would pay.
+_FEW_ITEMS = 4  # These are left to BLAS's threads, which may still be spinning from its last call.
 _THREADED_MEMORY = 128 * _tuning.MEGABYTE  # The most that all threads' blocks may take.
 _LARGE_PRODUCT = 2**27  # Multiplications that are worth a second thread.
 _LARGE_CHOLESKY, _LARGE_FACTORISATION = 1500**2, 400**2  # Entries, likewise.
@@ -60,7 +61,7 @@ class NumpyBackend(Backend):
         item_bytes: int,
         combine: Callable[[T, T], T] = add,
     ) -> T:
-        if len(items) < 4:
+        if len(items) <= _FEW_ITEMS:
             return fold(items, function, combine)
         with threads.taken():
             count = min(threads.available(), len(items) // 2)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
@@ -20,6 +21,7 @@ SUM_TERMS = 32
 FOLD_TERMS = 16
 ROUNDED_TERMS = 512  # Tensor cores truncate, so their sums fall short in proportion to the length.
 MOST_PANELS = 4  # More would save few operations, and read the data more often.
+_COMMON_PERIODS = 2 * 3 * 5 * 7
 PROBE = 1 + 2.0**-16  # float32 holds this, and TF32 does not.
 PROBE_SIZE = 512  # cuBLAS may keep a smaller product off the tensor cores.
 ELEVEN_BITS = -(2**13)  # A mask for the bits of a float32.
@@ -128,7 +130,11 @@ class Backend:
     def sample(self, a: Array, count: int) -> Array:
         """About `count` evenly spaced rows."""
         n = a.shape[-2]
-        return a[..., 0 : n : max(n // count, 1), :]
+        stride = n // count if n >= 2 * count else 1
+        # A stride in step with the data's own period would take only the first token of each text.
+        while math.gcd(stride, _COMMON_PERIODS) > 1:
+            stride -= 1
+        return a[..., min(stride // 2, n - 1) : n : stride, :]
 
     def eye(self, size: int, dtype: DType) -> Array:
         return self.xp.eye(size, dtype=dtype, device=self.device)
@@ -179,7 +185,8 @@ class Backend:
             is_single = a.dtype == self.xp.float32
             return move(a, self, host, host.xp.float32 if is_single else host.wide)
 
-        with host.session():
+        # Left spinning, the host's threads would slow the next step on this library's own.
+        with host.session(), host.working_on(sys.maxsize):
             result = function(*map_arrays(to_host, args))
         return map_arrays(lambda a: move(a, host, self, self.wide), result)
 

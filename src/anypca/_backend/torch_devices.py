@@ -13,6 +13,7 @@ from anypca._backend.torch import TorchBackend, is_plain
 _LARGE_PRODUCT = 2**23  # Multiplications past which a product's kernel matters more than its call.
 _NARROWEST_CONVOLUTION = 16
 _WIDEST_WEIGHT_GRADIENT = 512
+_LARGEST_REUSED = 31 * _tuning.MEGABYTE
 _STRIP_ROWS = 128
 
 
@@ -65,8 +66,6 @@ class CudaBackend(TorchBackend):
     def column_dots(self, a: Array, b: Array) -> Array:
         if b is a and is_plain(a):
             return self.column_moments(a)[1]
-        if a.ndim == 2 and b.shape[1] == 1 and not self.rounds_products():
-            return self.inner(b, a)  # One pass.
         return super().column_dots(a, b)
 
     def in_half(self, a: Array, gains: Array) -> Array:
@@ -102,8 +101,7 @@ class CpuBackend(TorchBackend):
     def working_on(self, size: int) -> contextlib.AbstractContextManager[Any]:
         if size > self.profile.block_bytes:
             # Once glibc has freed a buffer this large, it stops mapping each block anew.
-            larger = self.profile.most_block_bytes + _tuning.MEGABYTE
-            torch.empty(larger, dtype=torch.uint8, device="cpu")
+            torch.empty(_LARGEST_REUSED, dtype=torch.uint8, device="cpu")
         return super().working_on(size)
 
     def product(self, a: Array, b: Array) -> Array:
