@@ -47,7 +47,8 @@ def leading_eigenpairs(
     """Iterate from the rows `start`. Returns the block's pairs, and whether `count` converged.
 
     A value has converged when it is right to `relative`, or its residual is all rounding.
-    `rounding` is that of the matrix's entries. The search is given up once it looks like taking more than `budget` products.
+    `rounding` is that of the matrix's entries.
+    The search is given up once it looks like taking more than `budget` products.
     """
     ops = backend_of(matrix)
     xp = ops.xp
