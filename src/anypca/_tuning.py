@@ -71,7 +71,7 @@ JAX_CPU = Profile(
     panel_width=192,
     fixed_shapes=True,
     scatter_cost=1.7,
-    entry_cost=700.0,  # XLA copies each block, and runs a thin product far below its best rate.
+    entry_cost=400.0,  # XLA copies each block, and runs a thin product far below its best rate.
 )
 
 # The figures for a GPU come from published rates, and have not been measured.
