@@ -222,3 +222,13 @@ def test_labels_may_come_with_a_later_batch():
 
     frame = pd.DataFrame(MIXED, columns=list("abcd"))
     assert anypca.fit_stream([MIXED[:2000], frame[2000:]]).feature_names == tuple("abcd")
+
+
+def test_a_massive_first_token_costs_no_second_pass(monkeypatch):
+    from anypca._data import statistics
+
+    monkeypatch.setattr(statistics, "_carefully", lambda *_: pytest.fail("it was read again"))
+    tokens = rng(0).normal(size=(128, 128, 8)).astype(np.float32)
+    tokens[:, 0, 3] = 1000
+    model = anypca.fit(tokens, 1, feature_axis=-1)
+    assert model.explained_variance[0] == pytest.approx(tokens[..., 3].var(dtype=float), rel=1e-3)

@@ -21,7 +21,7 @@ SUM_TERMS = 32
 FOLD_TERMS = 16
 ROUNDED_TERMS = 512  # Tensor cores truncate, so their sums fall short in proportion to the length.
 MOST_PANELS = 4  # More would save few operations, and read the data more often.
-_COMMON_PERIODS = 2 * 3 * 5 * 7
+_COMMON_PERIODS, _SHORTEST_PERIOD = 2 * 3 * 5 * 7, 7
 PROBE = 1 + 2.0**-16  # float32 holds this, and TF32 does not.
 PROBE_SIZE = 512  # cuBLAS may keep a smaller product off the tensor cores.
 ELEVEN_BITS = -(2**13)  # A mask for the bits of a float32.
@@ -130,9 +130,9 @@ class Backend:
     def sample(self, a: Array, count: int) -> Array:
         """About `count` evenly spaced rows."""
         n = a.shape[-2]
-        stride = n // count if n >= 2 * count else 1
+        stride = max(n // count, 1)
         # A stride in step with the data's own period would take only the first token of each text.
-        while math.gcd(stride, _COMMON_PERIODS) > 1:
+        while stride > _SHORTEST_PERIOD and math.gcd(stride, _COMMON_PERIODS) > 1:
             stride -= 1
         return a[..., min(stride // 2, n - 1) : n : stride, :]
 

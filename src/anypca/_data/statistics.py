@@ -104,7 +104,7 @@ def _first_guess(rows: Rows, precision: DType | None) -> tuple[Array, Array]:
         zeros = xp.zeros((1, rows.shape[1]), dtype=ops.wide, device=ops.device)
         return zeros, zeros
     dtype = working_dtype(ops, rows.dtype, precision)
-    size = min(_SAMPLE_ROWS, max(ops.block_rows(row_bytes(rows.x, dtype)), _FEWEST_SAMPLE_ROWS))
+    size = min(_SAMPLE_ROWS, ops.block_rows(row_bytes(rows.x, dtype), _FEWEST_SAMPLE_ROWS))
     sample = ops.cast(ops.sample(rows.x, size), dtype)
     if rows.weights is None:
         highest = xp.max(sample, axis=-2, keepdims=True)
