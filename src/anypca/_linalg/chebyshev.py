@@ -24,6 +24,7 @@ _MOST_GROWTH = 1e8  # Between two QRs, of the first direction against the last.
 _MOST_DEGREE = 3
 _STEEPEST = 1e12
 _ROUNDINGS, _RESIDUAL_ROUNDINGS = 4, 8
+_PROGRESS = 0.5  # A round of products that leaves more of an error than this has stalled.
 _LENGTH_DIGITS = 0.75  # The share of its digits to which a row must have length 1.
 
 
@@ -51,12 +52,15 @@ def leading_eigenpairs(
     The search is given up once it looks like taking more than `budget` products.
     """
     ops = backend_of(matrix)
-    xp = ops.xp
+    xp, epsilon = ops.xp, ops.epsilon(matrix.dtype)
 
     def advance(state: _State) -> _State:
         vectors = _filtered(matrix, state.vectors, state.values, state.needed)
         values, vectors, errors, removable = _rayleigh_ritz(matrix, vectors, count)
-        shortfalls = removable / nonzero(relative * abs(values[..., :count]))
+        sizes = abs(values[..., :count])
+        # An error that is under the value's last bit, and has stopped falling, is rounding too.
+        has_settled = (removable <= epsilon * sizes) & (errors > _PROGRESS * state.errors)
+        shortfalls = xp.where(has_settled, 0.0, removable / nonzero(relative * sizes))
         needed = ops.read(_products_needed(values, shortfalls))
         spent = state.spent + state.needed
         return _State(values=values, vectors=vectors, errors=errors, needed=needed, spent=spent)
@@ -76,7 +80,7 @@ def leading_eigenpairs(
     state = ops.loop(advance, state, is_done)
 
     values, vectors = ops.cast(state.values, ops.wide), ops.cast(state.vectors, ops.wide)
-    unit = _ROUNDINGS * ops.epsilon(matrix.dtype)
+    unit = _ROUNDINGS * epsilon
     # Products with the matrix are rounded about as its own entries were.
     errors = unit * abs(values) + xp.sum(vectors**2 * ops.cast(rounding, ops.wide), axis=-1)
     errors += xp.concat([ops.cast(state.errors, ops.wide), 0 * values[..., count:]], axis=-1)
