@@ -14,6 +14,8 @@ REAL_DATA = ["platformdirs", "transformers"]
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 # Most of JAX's tests is compiling. This spares the machine code, and not XLA's own rewriting.
 QUICK_COMPILE = {"XLA_FLAGS": "--xla_backend_optimization_level=0"}
+# jaxlib's batched factorisations wait for their own pool, and can hang it if they fill it.
+SPARE_JAX_THREADS = {"PJRT_NPROC": "8"}
 FIT = "import anypca; print(anypca.fit([[1, 2], [3, 5], [4, 4]]))"
 
 # The extras whose oldest versions are tested. torch's is a download of gigabytes.
@@ -65,8 +67,9 @@ def docs(session):
 def tests(session):
     """The tests on every CPU backend, and the benchmarks at small sizes."""
     session.install(TORCH, "-e", ".[test]")
-    session.run("pytest", "-n", "auto", *session.posargs, env=ONE_THREAD | QUICK_COMPILE)
-    session.run("pytest", "benchmarks", "--small", "--benchmark-disable", "-q", env=ONE_THREAD)
+    env = ONE_THREAD | SPARE_JAX_THREADS
+    session.run("pytest", "-n", "auto", *session.posargs, env=env | QUICK_COMPILE)
+    session.run("pytest", "benchmarks", "--small", "--benchmark-disable", "-q", env=env)
 
 
 @nox.session
