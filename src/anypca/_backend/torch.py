@@ -147,11 +147,6 @@ class TorchBackend(Backend):
     def column_sums(self, a: Array) -> Array:
         return a.sum(dim=-2, keepdim=True)  # Already summed as a tree.
 
-    def column_dots(self, a: Array, b: Array) -> Array:
-        if a.ndim == 2 and b.shape[1] == 1 and b is not a and not self.rounds_products():
-            return self.inner(b, a)  # One pass, not three.
-        return super().column_dots(a, b)
-
     def nonzero(self, a: Array) -> Array:
         return a + (a == 0)
 
