@@ -14,7 +14,7 @@ REAL_DATA = ["platformdirs", "transformers"]
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 # Most of JAX's tests is compiling. This spares the machine code, and not XLA's own rewriting.
 QUICK_COMPILE = {"XLA_FLAGS": "--xla_backend_optimization_level=0"}
-# jaxlib's batched factorisations wait for their own pool, and can hang it if they fill it.
+# With only two threads, XLA's pool can hang on several batched factorisations at once.
 SPARE_JAX_THREADS = {"PJRT_NPROC": "8"}
 FIT = "import anypca; print(anypca.fit([[1, 2], [3, 5], [4, 4]]))"
 
