@@ -69,6 +69,18 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture
+def pipeline(monkeypatch):
+    """Small data goes the way of large data, which it would otherwise leave untested."""
+    monkeypatch.setattr("anypca._fitting.in_memory.fit_small", lambda *_: None)
+
+
+@pytest.fixture(params=["short", "pipeline"])
+def both_routes(request):
+    if request.param == "pipeline":
+        request.getfixturevalue("pipeline")
+
+
+@pytest.fixture
 def lib(request):
     library = backends.load(*request.param)
     with library.context():

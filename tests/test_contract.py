@@ -17,6 +17,7 @@ SOLVERS = ["auto", "covariance", "svd", "gram", "randomized"]
 
 @pytest.mark.x64
 @pytest.mark.parametrize("case", HARD)
+@pytest.mark.usefixtures("both_routes")
 def test_default_fit_meets_the_contract(lib, case):
     x, k = HARD[case](lib.dtype)
     model = anypca.fit(lib(x), k)

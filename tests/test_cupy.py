@@ -55,6 +55,7 @@ def test_the_stand_in_rounds_products_and_refuses_what_cupy_does(state):
 
 
 @pytest.mark.parametrize("case", QUICK)
+@pytest.mark.usefixtures("both_routes")
 def test_hard_inputs_meet_the_contract(gpu, case):
     x, k = HARD[case](gpu.dtype)
     assert_contract(gpu, anypca.fit(gpu(x), k), x)

@@ -48,6 +48,7 @@ def operations(work, kind):
 
 @on("plain", "tf32", "hidden-tf32", "mps")
 @pytest.mark.parametrize("case", HARD)
+@pytest.mark.usefixtures("both_routes")
 def test_hard_inputs_meet_the_contract(gpu, case):
     x, k = HARD[case](np.float32)
     model, scores = anypca.fit_transform(gpu(x), k)
@@ -57,6 +58,7 @@ def test_hard_inputs_meet_the_contract(gpu, case):
 
 @on("plain", "hidden-tf32")
 @pytest.mark.parametrize("case", SAME_SHAPE)
+@pytest.mark.usefixtures("pipeline")
 def test_hard_inputs_after_half_precision_products(gpu, case, monkeypatch):
     monkeypatch.setattr("anypca._solvers.covariance._half_pays", lambda *_: True)
     x, k = HARD[case](np.float32)
@@ -147,6 +149,7 @@ def test_sparse_data_with_a_gpus_profile(solver, monkeypatch):
 
 @on("plain")
 @pytest.mark.parametrize("copies", [1, 30])
+@pytest.mark.usefixtures("pipeline")
 def test_a_covariance_fit_reads_four_values_and_waits_for_one_eigh(gpu, copies):
     # Columns of unlike size take one more, for the finer judgement.
     for x, waits in [(everyday(3000, 60), 5), (HARD["outlier_columns"](np.float32)[0], 6)]:

@@ -26,6 +26,7 @@ def in_two_batches(x, k=None):
 
 @pytest.mark.single
 @pytest.mark.parametrize("fit", [anypca.fit, in_two_batches])
+@pytest.mark.usefixtures("both_routes")
 def test_whitening_keeps_small_columns_beside_large_ones(lib, fit):
     model = fit(lib(CANCER))
     assert_contract(lib, model, CANCER)
@@ -35,6 +36,7 @@ def test_whitening_keeps_small_columns_beside_large_ones(lib, fit):
 
 @pytest.mark.single
 @pytest.mark.parametrize("fit", [anypca.fit, in_two_batches])
+@pytest.mark.usefixtures("both_routes")
 def test_distances_and_densities_keep_small_columns_too(lib, fit):
     model, exact = fit(lib(MIXED)), anypca.fit(MIXED.astype(float))
     assert lib.read(model.hotelling_t2(lib(MIXED))).mean() == pytest.approx(4, rel=1e-3)
@@ -64,6 +66,7 @@ def test_layers_and_estimators_keep_small_columns():
 
 
 @pytest.mark.single
+@pytest.mark.usefixtures("both_routes")
 def test_one_large_column_hides_no_variance(lib):
     for seed in range(70, 76):
         x = rng(seed).normal(size=(600, 200)).astype(np.float32)
@@ -86,6 +89,7 @@ def test_a_small_spike_under_two_huge_ones_is_found(lib, solver):
 @pytest.mark.single
 @pytest.mark.parametrize("solver", ["auto", "randomized"])
 @pytest.mark.parametrize("noise", [1e-3, 3e-4])
+@pytest.mark.usefixtures("both_routes")
 def test_faint_noise_is_measured(lib, solver, noise):
     r = rng(0)
     x = r.normal(size=(5000, 10)) @ r.normal(size=(10, 200)) + noise * r.normal(size=(5000, 200))
@@ -95,6 +99,7 @@ def test_faint_noise_is_measured(lib, solver, noise):
     assert np.isfinite(lib.read(model.log_likelihood(lib(x)))).all()
 
 
+@pytest.mark.usefixtures("both_routes")
 def test_scores_of_small_data_are_exact(lib):
     x = planted(512, 384, np.arange(1, 385) ** -0.4, dtype=np.float32)
     scores = anypca.fit_transform(lib(x), 3)[1]
@@ -210,6 +215,7 @@ def test_a_stream_of_two_precisions_gains_no_component():
     assert anypca.fit_stream([x[:1000].astype(np.float32), x[1000:]], "mle").n_components == 2
 
 
+@pytest.mark.usefixtures("both_routes")
 def test_noise_just_above_the_floor_of_a_steep_spectrum():
     r = rng(0)
     x = (r.normal(size=(2000, 3)) * [1e4, 1, 1]) @ r.normal(size=(3, 60))

@@ -2,6 +2,8 @@
 
 import numpy as np
 import pytest
+import scipy.sparse
+import torch
 from oracle import assert_contract, everyday
 
 import anypca
@@ -38,6 +40,7 @@ def test_any_layout_gives_the_same_result(hold, solver):
 
 @pytest.mark.single
 @pytest.mark.parametrize("dtype", [bool, np.uint8, np.int8, np.int16, np.int32, np.float16])
+@pytest.mark.usefixtures("both_routes")
 def test_narrow_dtypes(lib, dtype):
     if dtype == np.float16 and lib.name.startswith("strict"):
         pytest.skip("the standard has no half precision")
@@ -50,6 +53,7 @@ def test_narrow_dtypes(lib, dtype):
     np.testing.assert_allclose(actual, expected, rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.usefixtures("both_routes")
 def test_integer_timestamps_keep_their_digits(lib):
     dtype, start = (
         (np.int64, 1_700_000_000 * 10**9) if lib.has_float64 else (np.int32, 1_700_000_000)
@@ -57,6 +61,38 @@ def test_integer_timestamps_keep_their_digits(lib):
     offsets = (X * 20).astype(dtype)
     model = anypca.fit(lib(offsets + start, dtype), 4)
     assert_contract(lib, model, offsets, np.float64 if lib.has_float64 else np.float32)
+
+
+OFFSETS, START = (X * 20).astype(np.int64), 1_700_000_000 * 10**9 + 77
+
+
+@pytest.mark.only("numpy", "torch")
+@pytest.mark.parametrize("fit", [anypca.fit, lambda x, **o: anypca.moments(x).fit(**o)])
+def test_a_centre_of_timestamps_keeps_its_digits(lib, fit):
+    model = fit(lib(OFFSETS + START, np.int64), center=[START] * X.shape[1])
+    exact = np.linalg.svd(OFFSETS.astype(float), compute_uv=False)
+    assert np.asarray(model.singular_values) == pytest.approx(exact, rel=1e-9)
+
+
+@pytest.mark.parametrize("solver", ["covariance", "svd", "gram", "randomized"])
+def test_sparse_timestamps_keep_their_digits(solver):
+    offsets = OFFSETS * (np.arange(OFFSETS.size).reshape(X.shape) % 5 < 2)
+    x = scipy.sparse.csr_array(offsets + START * (np.arange(X.shape[1]) == 3))
+    scores = anypca.fit_transform(x, 4, solver=solver)[1]
+    np.testing.assert_allclose(scores, anypca.fit_transform(offsets, 4)[1], atol=1e-6)
+
+
+def test_a_layer_keeps_the_digits_of_timestamps():
+    x = torch.from_numpy(OFFSETS + START)
+    scores = anypca.torch.PCA(X.shape[1], 4).fit(x)(x)
+    np.testing.assert_allclose(scores, anypca.fit_transform(OFFSETS, 4)[1], atol=1e-4)
+
+
+def test_a_kernel_refuses_timestamps_that_floats_would_blur():
+    with pytest.raises(ValueError, match=r"column 0 .* subtract its first value"):
+        anypca.fit_kernel(OFFSETS + START, 2)
+    seconds = anypca.fit_kernel(10**9 * OFFSETS + START, 2)
+    np.testing.assert_allclose(seconds.scores, anypca.fit_kernel(OFFSETS, 2).scores, atol=1e-6)
 
 
 @pytest.mark.parametrize("solver", ["covariance", "svd", "gram", "randomized"])

@@ -148,6 +148,37 @@ def test_a_function_that_is_bound_to_float32_is_not_silently_wrong(lib):
         anypca.fit_kernel(lib(NOISE + 1000), 3, kernel=lambda a, b: a @ weights @ b.T)
 
 
+@pytest.mark.single
+@pytest.mark.only("jax")
+@pytest.mark.parametrize("is_jitted", [False, True])
+def test_a_function_of_jax_gets_float64_and_keeps_its_gradient(lib, is_jitted):
+    import jax
+
+    x = single(NOISE[:100] + 1000)
+
+    def fit(gain, x):
+        model = anypca.fit_kernel(x, 3, kernel=lambda a, b: gain * jax.numpy.dot(a, b.T))
+        return model.explained_variance, model.transform(x)
+
+    wrap = jax.jit if is_jitted else lambda function: function
+    variances, scores = wrap(fit)(lib(np.array(4.0)), lib(x))
+    expected, expected_scores = anypca.fit_transform(2 * x, 3)
+    assert lib.read(variances) == pytest.approx(expected.explained_variance, rel=1e-4)
+    lib.assert_close(abs(scores), abs(expected_scores))
+
+    # The variances are in proportion to the gain.
+    near = lib(NOISE[:100])
+    value, slope = jax.value_and_grad(lambda gain: wrap(fit)(gain, near)[0].sum())(4.0)
+    assert float(slope) == pytest.approx(float(value) / 4, rel=1e-4)
+
+
+def test_the_last_bit_of_a_score_does_not_move_its_pre_image():
+    model = anypca.fit_kernel(everyday(200, 5).astype(np.float32), 3, gamma=0.05)
+    points = model.inverse_transform(model.scores)
+    nudged = model.inverse_transform(np.nextafter(model.scores, np.float32(1)))
+    assert abs(nudged - points).max() < 1e-4
+
+
 @pytest.mark.parametrize("kernel", HARD)
 def test_precision_survives_conversion_and_saving(kernel, tmp_path):
     x = HARD[kernel][:200].astype(np.float32)

@@ -31,6 +31,7 @@ def test_centring_and_scaling(lib, solver, options):
     lib.assert_close(model.explained_variance, (lib.read(scores) ** 2).sum(0) / divisor)
 
 
+@pytest.mark.usefixtures("both_routes")
 def test_a_constant_column_gets_scale_one(lib):
     x = X.copy()
     x[:, 2] = 77.7
@@ -41,6 +42,7 @@ def test_a_constant_column_gets_scale_one(lib):
     lib.assert_close(model.total_variance, 11)
 
 
+@pytest.mark.usefixtures("both_routes")
 def test_standardising_columns_of_any_size(lib):
     x = (X * np.logspace(-20, 20, 12)).astype(lib.dtype)
     assert_contract(lib, anypca.fit(lib(x), 4, standardize=True), x, standardize=True)

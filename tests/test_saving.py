@@ -72,9 +72,6 @@ def test_files_of_format_1_open_whole(kind, dtype):
     loaded = anypca.load(SAVED / f"format1-{kind}-{dtype}.safetensors")
     assert loaded.feature_names == tuple(rows.columns)
     scores, points = results(KINDS[kind](rows), rows)
-    if kind == "kernel":
-        # In float32 the last bit of a score can move its pre-image by 1e-3, so two fits differ.
-        points[:] = np.load(stored("0.1.0", f"format1-{kind}-{dtype}.npz"))["points"]
     for actual, expected in zip(results(loaded, rows), (scores, points), strict=True):
         pd.testing.assert_frame_equal(actual, expected, atol=1e-3)
 

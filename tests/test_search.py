@@ -36,6 +36,7 @@ def check(lib, problem, fit):
     return model
 
 
+@pytest.mark.usefixtures("both_routes")
 def test_small_problems(lib, seeds):
     for seed in seeds(20):
         check(lib, problems.problem(seed, lib.dtype, problems.SMALL), anypca.fit)

@@ -96,10 +96,10 @@ GPU = Profile(
 TENSOR_CORES = dataclasses.replace(GPU, half_scatter_cost=0.25)
 JAX_GPU = dataclasses.replace(TENSOR_CORES, fixed_shapes=True)
 
-# Up to this n·d·min(n, d), the number of calls matters more than the arithmetic.
+# Up to this n·d·min(n, d), an SVD costs less than the calls that checking a product takes.
 TINY_WORK = 2**19
-# Up to this, a float64 product costs less than the chance of having to refine a float32 one.
-SMALL_WORK = 2**23
+# Up to this, a float64 product costs less than judging a float32 one, and perhaps refining it.
+SMALL_WORK = 2**25
 # Krylov iteration takes about this many passes on data whose variances fall as a power law.
 USUAL_PASSES = 6
 # For a fraction it first takes a rough look, which may be wasted.

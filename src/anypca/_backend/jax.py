@@ -61,6 +61,7 @@ class JaxBackend(Backend):
     """One serves all devices of a platform: JAX moves new arrays to where the data is."""
 
     loops_when_traced = True
+    has_float64 = True
 
     def __init__(self, platform: str) -> None:
         super().__init__(jnp, None)
@@ -195,6 +196,11 @@ class JaxBackend(Backend):
         results = function(*arrays)
         return with_results[0](results)
 
+    def hoisted(
+        self, function: Callable[..., Array], *examples: Array
+    ) -> tuple[Callable[..., Array], tuple[Array, ...]]:
+        return _Hoisted(function), tuple(_closure_of(function, examples)[1])
+
     def self_adjoint(
         self, function: Callable[[T, Array], Array], constants: T, rows: Array
     ) -> Array:
@@ -253,10 +259,11 @@ class JaxBackend(Backend):
     def leading_bits(self, a: Array) -> Array:
         return lax.reduce_precision(lax.stop_gradient(a), exponent_bits=8, mantissa_bits=10)
 
-    def first_true(self, flags: Array) -> Array:
+    def first_where(self, flags: Array, values: Array) -> Array:
         size = flags.shape[-1]  # `argmax` cannot be lowered from within `in_float64`.
-        places = jnp.where(flags, jnp.arange(size, dtype=jnp.int32), size)
-        return places.min(axis=-1, keepdims=True) % size
+        places = jnp.arange(size, dtype=jnp.int32)
+        first = jnp.where(flags, places, size).min(axis=-1, keepdims=True)
+        return jnp.where(places == first, values, 0).sum(axis=-1, keepdims=True)
 
     def column_sums(self, a: Array) -> Array:
         return a.sum(axis=-2, keepdims=True)  # Already summed as a tree.
@@ -276,6 +283,25 @@ class JaxBackend(Backend):
 
     def _triangle(self, a: Array) -> Array:
         return jnp.linalg.qr(a, mode="r")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Hoisted:
+    """A function of two arrays, which is given what it closes over. It may be given float64."""
+
+    function: Callable[..., Array]
+
+    def __call__(self, a: Array, b: Array, *parameters: Array) -> Array:
+        with jax.enable_x64(jax.config.jax_enable_x64 or a.dtype == jnp.float64):
+            pair = jnp.asarray(a), jnp.asarray(b)
+            pure, closed = _closure_of(self.function, pair)
+            result = pure(*pair, *map(jnp.asarray, parameters, (c.dtype for c in closed)))
+        return result if _is_array(a) else np.asarray(result)
+
+
+def _closure_of(function: Callable[..., Array], arguments: Sequence[Array]) -> Any:
+    # A new callable each time, since JAX would cache the values that it closes over.
+    return jax.closure_convert(functools.partial(function), *arguments)
 
 
 @jax.custom_batching.custom_vmap

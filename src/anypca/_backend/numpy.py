@@ -115,9 +115,6 @@ class NumpyBackend(Backend):
         total = self.column_sums(np.einsum("...kij,...kij->...ij", a_pieces, b_pieces))
         return total if a_rest is None else total + self.column_dots(a_rest, b_rest)
 
-    def first_true(self, flags: Array) -> Array:
-        return flags.argmax(axis=-1, keepdims=True)
-
     def nonzero(self, a: Array) -> Array:
         return a + (a == 0)
 

@@ -71,6 +71,11 @@ class Backend:
         floats = info.dtypes(device=self.device, kind="real floating")
         return floats.get("float64", self.xp.float32)
 
+    @property
+    def has_float64(self) -> bool:
+        """Whether `in_float64` can stay on the device."""
+        return self.wide != self.xp.float32
+
     def is_float(self, dtype: DType) -> bool:
         return self.xp.isdtype(dtype, "real floating")
 
@@ -162,7 +167,7 @@ class Backend:
 
         The arguments keep their dtypes. Floats in the result come back in `self.wide`.
         """
-        if self.wide != self.xp.float32:
+        if self.has_float64:
             return function(*args)
         return self._on_host(function, args)
 
@@ -236,6 +241,13 @@ class Backend:
         """For trees that may be differentiated: `ruled(*inputs)`, or the equal but cheaper
         `plain(*inputs)` if it turns out that they are not."""
         return ruled(*inputs)
+
+    def hoisted(
+        self, function: Callable[..., Array], *examples: Array
+    ) -> tuple[Callable[..., Array], tuple[Array, ...]]:
+        """A user's function that takes as further arguments the traced arrays that it closes over,
+        and those arrays. They can then be differentiated, or kept out of `in_float64`."""
+        return function, ()
 
     def self_adjoint(
         self, function: Callable[[T, Array], Array], constants: T, rows: Array
@@ -428,9 +440,10 @@ class Backend:
         """a·gains, rounded to float16."""
         return self.cast(a * gains, self.xp.float16)
 
-    def first_true(self, flags: Array) -> Array:
-        """The place of the first flag that is set in each row, or 0, as a column."""
-        return self.xp.argmax(self.cast(flags, self.xp.int8), axis=-1, keepdims=True)
+    def first_where(self, flags: Array, values: Array) -> Array:
+        """Each row's value at its first flag that is set, as a column."""
+        places = self.xp.argmax(self.cast(flags, self.xp.int8), axis=-1, keepdims=True)
+        return self.xp.take_along_axis(values, places, axis=-1)
 
     def nonzero(self, a: Array) -> Array:
         return self.xp.where(a == 0, 1.0, a)

@@ -149,6 +149,9 @@ class Csr:
     def __truediv__(self, vector: Array) -> Self:
         return self.with_data(self.data / self.at_entries(vector))
 
+    def __add__(self, other: Self) -> Self:
+        return self.of(self.native + other.native)
+
     def __sub__(self, vector: Array) -> Self:
         """Less a row or a column. Wherever that is not zero, the matrix fills in."""
         xp, (n, d) = self.ops.xp, self.shape
@@ -159,7 +162,7 @@ class Csr:
         (columns,) = xp.nonzero(vector[0, :])
         entries = xp.tile(-xp.take(vector[0, :], columns), (n,)), xp.tile(columns, (n,))
         starts = self.ops.arange(n + 1) * columns.shape[0]
-        return self._plus(type(self)(self.library, *entries, starts, self.shape))
+        return self + type(self)(self.library, *entries, starts, self.shape)
 
     def dense(self) -> Array:
         return self.native.toarray()
@@ -197,9 +200,6 @@ class Csr:
     def _transposed_times(self, dense: Array) -> Array:
         return self.native.T @ dense
 
-    def _plus(self, other: Self) -> Self:
-        return self.of(self.native + other.native)
-
     def _sparse_gram(self) -> Array:
         return (self.native.T @ self.native).toarray()
 
@@ -229,7 +229,7 @@ class TorchCsr(Csr):
     def _transposed_times(self, dense: Array) -> Array:
         return self.mT.native @ dense  # torch would convert its own transpose on every product.
 
-    def _plus(self, other: Self) -> Self:
+    def __add__(self, other: Self) -> Self:
         return self.of(self.native.to_sparse_coo() + other.native.to_sparse_coo())
 
     def _sparse_gram(self) -> Array:

@@ -95,6 +95,9 @@ class TorchBackend(Backend):
         *_, innermost = _wrappings(a)
         return innermost.ndim > a.ndim or a.is_meta or isinstance(innermost, FakeTensor)
 
+    def holds(self, flags: Array) -> bool | None:
+        return None if self.is_traced(flags) else bool(flags.all())
+
     def is_capturing(self) -> bool:
         return torch.compiler.is_dynamo_compiling()
 
@@ -146,6 +149,9 @@ class TorchBackend(Backend):
 
     def column_sums(self, a: Array) -> Array:
         return a.sum(dim=-2, keepdim=True)  # Already summed as a tree.
+
+    def first_where(self, flags: Array, values: Array) -> Array:
+        return values.gather(-1, flags.max(dim=-1, keepdim=True).indices)
 
     def nonzero(self, a: Array) -> Array:
         return a + (a == 0)

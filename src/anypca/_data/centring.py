@@ -47,7 +47,7 @@ def centring_for(
 ) -> tuple[Centring, Scatter | None]:
     """The centring, in float32 if `is_single`, and XᵀX under it if the statistics have that.
 
-    `center` and `standardize` are each a bool, or one value for each feature.
+    `center` and `standardize` are each a bool, or as `read_per_feature` gives them.
     """
     ops = statistics.ops
     xp = ops.xp
@@ -113,10 +113,13 @@ def centring_for(
 
 
 def _given_centre(center: Array, like: Array, dtype: DType) -> tuple[Array, Array]:
-    """A centre comes in the widest precision, and keeps all its digits as two floats."""
+    """A centre comes as two floats of the widest precision, and stays two floats."""
     ops = backend_of(like)
     zeros = ops.xp.zeros_like(like)
     if center is False:
         return zeros, zeros
-    rounded, lost = (center, 0 * center) if center.dtype == dtype else split_at_float32(center)
+    rounded, lost = center[:1, :], center[1:, :]
+    if center.dtype != dtype:
+        rounded, more = split_at_float32(rounded)
+        lost = lost + more
     return zeros + ops.cast(rounded, like.dtype), zeros + ops.cast(lost, like.dtype)

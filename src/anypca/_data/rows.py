@@ -102,27 +102,30 @@ def relative_cost(source: Source) -> float:
     return 1.0 if source.filled is None else _tuning.SPARSE_ENTRY_COST * source.filled
 
 
-def subtract(x: Array, origin: Array) -> Array:
-    """`x - origin` as a new array of the origin's dtype, exact even for large integers."""
-    ops = backend_of(origin)
-    if ops.is_integer(x.dtype) and ops.bits(x.dtype) >= 8 * ops.itemsize(origin.dtype):
-        low = x & _LOW_BITS
-        return (ops.cast(x ^ low, origin.dtype) - origin) + ops.cast(low, origin.dtype)
-    return ops.subtract(x, origin)
+def subtract(x: Any, origin: Array) -> Any:
+    """`x - origin` in the origin's dtype, exact even for large integers. If dense, it is new."""
+    ops, dtype = backend_of(origin), origin.dtype
+    is_long = ops.is_integer(x.dtype) and ops.bits(x.dtype) >= 8 * ops.itemsize(dtype)
+    if isinstance(x, Csr):
+        if not is_long or ops.holds(origin == 0):
+            return x.astype(dtype) - origin
+        low = x.data & _LOW_BITS
+        high = x.with_data(ops.cast(x.data ^ low, dtype))
+        return (high - origin) + x.with_data(ops.cast(low, dtype))
+    if not is_long:
+        return ops.subtract(x, origin)
+    low = x & _LOW_BITS
+    return (ops.cast(x ^ low, dtype) - origin) + ops.cast(low, dtype)
 
 
 def shifted(x: Any, shift: Array, unit: Array | None, weights: Array | None) -> Any:
     """(x - shift) / unit, in the dtype of the shift. Rows of no weight are made finite."""
-    xp = backend_of(shift).xp
-    if isinstance(x, Csr):
-        block = x.astype(shift.dtype)
-        if weights is not None:
-            block = block.with_data(xp.where(block.at_entries(weights) > 0, block.data, 0.0))
-        block = block - shift
-    else:
-        block = subtract(x, shift)
-        if weights is not None:
-            block = xp.where(weights > 0, block, 0.0)
+    ops = backend_of(shift)
+    if weights is not None and isinstance(x, Csr) and ops.is_float(x.dtype):
+        x = x.with_data(ops.xp.where(x.at_entries(weights) > 0, x.data, 0.0))
+    block = subtract(x, shift)
+    if weights is not None and not isinstance(x, Csr):
+        block = ops.xp.where(weights > 0, block, 0.0)
     if unit is not None:
         block /= unit
     return block

@@ -17,6 +17,7 @@ from anypca._data.rows import Rows, Source
 from anypca._fitting.expected import ExpectedScatter
 from anypca._fitting.factor_analysis import fit_factors
 from anypca._fitting.finish import leading_signs
+from anypca._fitting.in_memory import fit_complete
 from anypca._fitting.pipeline import Refusal, fit_source
 from anypca._fitting.plan import Plan
 from anypca._input.features import Names, list_names
@@ -38,7 +39,7 @@ def fit_em(source: Source, plan: Plan, refuse: Refusal) -> Model:
     _check_supported(source, plan)
     ops, extent = source.ops, extent_of(source)
     if ops.holds(~extent.has_holes):
-        return fit_source(source, plan, refuse)._imputing()
+        return fit_complete(source, plan, refuse)._imputing()
     if ops.holds((extent.lowest > -math.inf) & (extent.highest < math.inf)) is False:
         refuse()
     _check_columns(extent, plan.request.features.names)
@@ -73,7 +74,7 @@ def _centre_and_spread(source: Source, plan: Plan, extent: Extent) -> tuple[Arra
     mean, spread = mean_and_spread(source, extent)
     if plan.center is True:
         return mean, spread
-    centre = 0 * mean if plan.center is False else plan.center
+    centre = 0 * mean if plan.center is False else plan.center[:1, :]
     return centre, hypot(spread, mean - centre)
 
 
@@ -110,7 +111,8 @@ def _expected_scatter(
 def _fit_filled(source: Source, plan: Plan, refuse: Refusal, centre: Array, scale: Array) -> Model:
     """The ordinary fit with the centre in the holes, in the widest precision."""
     ops, dtype = source.ops, source.dtype
-    plan = dataclasses.replace(plan, center=centre, standardize=ops.cast(scale, dtype))
+    exact = ops.xp.concat([centre, 0 * centre])
+    plan = dataclasses.replace(plan, center=exact, standardize=ops.cast(scale, dtype))
     model = fit_source(Filled(source, ops.cast(centre, dtype)), plan, refuse)
     return model._converted(ops, ops.wide)
 

@@ -9,20 +9,24 @@ from anypca._data.rows import row_bytes
 from anypca._fitting.plan import Plan
 from anypca._linalg.basics import nonzero, root
 from anypca._linalg.orthogonal import extend_basis
-from anypca._model.model import Model
+from anypca._model.model import Model, gradient_placeholders
 from anypca._model.spectrum import solver_code
 from anypca._solvers.problem import Solution
 
 
 def finish(solution: Solution, centring: Centring, method: str, plan: Plan) -> Model:
-    ops, request, n_samples = solution.ops, plan.request, plan.n_samples
-    if request.fraction is None and solution.vectors.shape[-2] < plan.n_components:
-        vectors = ops.cast(solution.vectors, centring.mean.dtype)
+    if plan.request.fraction is None and solution.vectors.shape[-2] < plan.n_components:
+        vectors = solution.ops.cast(solution.vectors, centring.mean.dtype)
         solution = solution._replace(
             vectors=extend_basis(vectors, plan.n_components, plan.goal.seed)
         )
+    return model_of(_arrays(solution, centring), method, plan)
+
+
+def model_of(arrays: dict[str, Array], method: str, plan: Plan) -> Model:
+    ops, request, n_samples = backend_of(arrays["mean"]), plan.request, plan.n_samples
     model = Model(
-        **_arrays(solution, centring),
+        **arrays,
         count=n_samples[..., 0, 0] if is_array(n_samples) else n_samples,
         ddof=request.ddof,
         solver_code=solver_code(method),
@@ -30,7 +34,7 @@ def finish(solution: Solution, centring: Centring, method: str, plan: Plan) -> M
         epsilon=ops.epsilon(ops.xp.float32 if plan.is_single else ops.wide),
         floor=plan.goal.tolerance.floor,
         features=request.features,
-    )._with_fixed_structure()
+    )
     if request.is_mle:
         return model.truncate(model._likeliest_count())
     if request.fraction is not None:  # Rounding may have left it short, with only nulls to add.
@@ -57,6 +61,7 @@ def _arrays(solution: Solution, centring: Centring) -> dict[str, Array]:
         "mean": centring.mean[..., 0, :],
         "mean_remainder": centring.remainder[..., 0, :],
         "scale": centring.scale[..., 0, :],
+        **gradient_placeholders(vectors),
     }
 
 
@@ -69,15 +74,9 @@ def leading_signs(vectors: Array) -> Array:
 
 def _leading_signs(vectors: Array) -> Array:
     ops = backend_of(vectors)
-    xp = ops.xp
-    highest, lowest = (
-        xp.max(vectors, axis=-1, keepdims=True),
-        xp.min(vectors, axis=-1, keepdims=True),
-    )
-    level = xp.maximum(highest, -lowest) * (1 - default_tol(ops.epsilon(vectors.dtype)))
-    comes_first = ops.first_true(vectors <= -level) < ops.first_true(vectors >= level)
-    is_negative = (lowest <= -level) & (comes_first | (highest < level))
-    return 1 - 2 * ops.cast(is_negative, vectors.dtype)
+    xp, sizes = ops.xp, abs(vectors)
+    level = xp.max(sizes, axis=-1, keepdims=True) * (1 - default_tol(ops.epsilon(vectors.dtype)))
+    return ops.nonzero(xp.sign(ops.first_where(sizes >= level, vectors)))
 
 
 def _padded(a: Array, width: int) -> Array:

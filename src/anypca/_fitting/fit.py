@@ -9,10 +9,9 @@ from anypca._backend import Array, opaque
 from anypca._data.pooled import as_rows
 from anypca._data.rows import Rows, Source
 from anypca._fitting.em import fit_em
-from anypca._fitting.in_memory import fit_rows
+from anypca._fitting.in_memory import fit_complete
 from anypca._fitting.lazy import lazy_source, refuse_non_finite_in
 from anypca._fitting.parallel import parallel_count
-from anypca._fitting.pipeline import fit_source
 from anypca._fitting.plan import Plan, make_plan
 from anypca._input.data import Data, check_row_count
 from anypca._input.features import FeatureAxis
@@ -119,9 +118,7 @@ def fit(
         check_size(solver, n, d, 1 if request.fraction else plan.n_components)
         if missing == "em":
             return fit_em(source, plan, refuse)
-        if isinstance(source, Rows):
-            return fit_rows(source, plan, refuse)
-        return fit_source(source, plan, refuse)
+        return fit_complete(source, plan, refuse)
 
 
 def _check_combination(request: Request, data: Data, is_stack: bool) -> None:

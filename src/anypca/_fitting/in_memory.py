@@ -6,13 +6,21 @@ import math
 import operator
 
 from anypca._backend import is_array, map_arrays
-from anypca._data.rows import Rows
+from anypca._data.rows import Rows, Source
 from anypca._fitting.gradient import fit_differentiably
 from anypca._fitting.pipeline import Refusal, fit_source
 from anypca._fitting.plan import Plan
+from anypca._fitting.small import fit_small
 from anypca._model.model import Model
 
 _WORKING_BYTES = 8  # For each entry of a part of a stack.
+
+
+def fit_complete(source: Source, plan: Plan, refuse: Refusal) -> Model:
+    """The fit of any source that has no holes."""
+    if isinstance(source, Rows):
+        return fit_rows(source, plan, refuse)
+    return fit_source(source, plan, refuse)
 
 
 def fit_rows(rows: Rows, plan: Plan, refuse: Refusal) -> Model:
@@ -28,9 +36,10 @@ def _fit_plainly(rows: Rows, plan: Plan, refuse: Refusal) -> Model:
     is_traced = any(map(ops.is_traced, inputs))
     if is_traced:
         plan.request.check_fixed_count("under tracing")
-    if len(rows.shape) > 2 and math.prod(rows.shape) > ops.profile.stack_entries and not is_traced:
+        return fit_source(rows, plan, refuse, is_traced)
+    if len(rows.shape) > 2 and math.prod(rows.shape) > ops.profile.stack_entries:
         return _fit_in_parts(rows, plan, refuse)
-    return fit_source(rows, plan, refuse, is_traced)
+    return fit_small(rows, plan) or fit_source(rows, plan, refuse)
 
 
 def _fit_in_parts(rows: Rows, plan: Plan, refuse: Refusal) -> Model:

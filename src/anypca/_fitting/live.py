@@ -75,7 +75,7 @@ def live_statistics(model: Model, rows: Rows, center: Array, standardize: Array)
     if center is True:
         centre = centre + change_in(sums / mass)
     elif center is not False:
-        centre = centre + ops.cast(change_in(center), dtype) / unit
+        centre = centre + ops.cast(change_in(center[:1, :]), dtype) / unit
     squares = _combined(_squared(block), shares) + centre * (mass * centre - 2 * sums)
 
     stretch = ops.xp.ones_like(unit)

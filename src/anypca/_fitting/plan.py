@@ -13,7 +13,7 @@ from anypca._solvers.problem import Goal
 class Plan:
     request: Request
     goal: Goal
-    center: Array  # A bool, or one value for each feature.
+    center: Array  # As `read_per_feature` gives it.
     standardize: Array  # Likewise.
     n_samples: Array  # The sum of the weights: a float, or (..., 1, 1).
     n_components: int  # To return, or the most that a rule may choose.

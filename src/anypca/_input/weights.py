@@ -8,6 +8,7 @@ import numpy as np
 
 from anypca._backend import Array, Backend, DType, step
 from anypca._backend.dispatch import backend_of
+from anypca._data.rows import subtract
 from anypca._input.data import Data
 from anypca._input.features import Features
 from anypca._input.frames import is_labelled_row
@@ -114,7 +115,10 @@ def check_count(count: float, ddof: float, is_weighted: bool) -> None:
 def read_per_feature(
     value: Any, name: str, d: int, features: Features, ops: Backend, dtype: DType
 ) -> Array:
-    """The argument `center` or `standardize`: a bool, or an array of one value per feature."""
+    """The argument `center` or `standardize`: a bool, or an array of one value per feature.
+
+    Divisors are a row. A centre is two: its values in the widest dtype, and what that lost.
+    """
     if isinstance(value, bool | np.bool_):
         return bool(value)
     if is_xarray(value) and value.ndim == len(features.labels):
@@ -136,7 +140,19 @@ def read_per_feature(
             f"{name} must be finite{'' if name == 'center' else ' and positive'}, "
             f"but is {ops.to_numpy(values)[0, column]:g} for column {column}"
         )
-    return values if name == "center" else ops.cast(values, dtype)
+    if name != "center":
+        return ops.cast(values, dtype)
+    return ops.xp.concat([values, ops.xp.reshape(_lost_by_floats(data, ops, values), (1, d))])
+
+
+def _lost_by_floats(data: Data, ops: Backend, values: Array) -> Array:
+    """The last digits of long integers, which `values` lack."""
+    source = data.ops
+    if data.is_lazy or not source.is_integer(data.array.dtype):
+        return ops.xp.zeros_like(values)
+    with source.session():
+        lost = subtract(data.array, source.cast(data.array, source.wide))
+    return ops.adopt(lost, source, ops.wide)
 
 
 def _adopt(data: Data, ops: Backend, dtype: DType) -> Array:

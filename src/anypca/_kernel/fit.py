@@ -27,6 +27,7 @@ from anypca._linalg.basics import hypot, length, nonzero, root
 from anypca._model.spectrum import solver_code
 from anypca._solvers.problem import Goal
 
+_FEWEST_STEPS = 3000  # Between floats, in a column's spread, for their rounding not to show.
 _MOST_DENSE_ENTRIES = 2**28  # Of sparse input.
 _PRODUCT_ROWS = 512
 
@@ -120,6 +121,7 @@ def fit_kernel(
     with ops.session(), ops.working_on(4 * n * limit):
         x = ops.xp.reshape(x.dense() if data.is_sparse else x, (n, d))
         columns = _survey(x, dtype, functools.partial(refuse_non_finite, x, None, data.names))
+        _check_digits(data, columns)
         if ops.is_traced(ops.stop_gradient(columns.mean)):
             request.check_fixed_count("under tracing")
         similarity = Kernel(
@@ -130,7 +132,8 @@ def fit_kernel(
             coef0=float(coef0),
         ).measured(x)
         wants_all = count == limit and not request.fraction
-        return precision.resolved(fit_in_precision, similarity, columns, x, wants_all)
+        model = precision.resolved(fit_in_precision, similarity.hoisted(x), columns, x, wants_all)
+        return model._replace(similarity=model.similarity.with_function(kernel))
 
 
 def _check_kernel(kernel: Any, gamma: Any, degree: float, coef0: float) -> None:
@@ -175,6 +178,22 @@ def _survey(x: Array, dtype: Any, refuse: Callable[[], None]) -> Statistics:
     rough = checked_statistics(map_arrays(rows.ops.stop_gradient, rows), None, False, refuse)
     # Measured again from the mean, the statistics have all their digits, and their gradients.
     return step(statistics_about)(rows, rough.mean, nonzero(rough.spread))
+
+
+def _check_digits(data: Data, columns: Statistics) -> None:
+    """A kernel takes its rows as floats, which would lose the differences of very long integers."""
+    ops = data.ops
+    if data.frame is not None:
+        data.frame.check_digits(data.array)
+    if not ops.is_integer(data.array.dtype):
+        return
+    steps = ops.epsilon(columns.mean.dtype) * abs(columns.mean)
+    is_kept = (steps <= 1) | (columns.spread == 0) | (columns.spread > _FEWEST_STEPS * steps)
+    if ops.holds(is_kept) is False:
+        raise ValueError(
+            f"column {int(np.argmin(ops.to_numpy(is_kept)))} holds integers with more digits than "
+            "the floats that a kernel takes; subtract its first value"
+        )
 
 
 def _unit(kernel: Any, gamma: Any, x: Array, columns: Statistics, ddof: float) -> Array:

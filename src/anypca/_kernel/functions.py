@@ -1,5 +1,6 @@
 """The kernel functions, evaluated a block of rows at a time."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 
@@ -49,6 +50,19 @@ class Kernel(Tree):
             return self._rbf(rows)
         prepared = self._prepare(rows)
         return lambda block: self._pair(self._prepare(block), prepared)
+
+    def hoisted(self, x: Array) -> "Kernel":
+        """This kernel, with any traced parameters of the user's function among its arrays."""
+        if not callable(self.function):
+            return self
+        row = self.ops.cast(x[:1, :], self.unit.dtype)
+        function, parameters = self.ops.hoisted(self.function, row, row)
+        return _Hoisted(**vars(self), parameters=parameters)._replace(function=function)
+
+    def with_function(self, function: str | Callable[[Array, Array], Array]) -> "Kernel":
+        """The inverse of `hoisted`."""
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(Kernel)}
+        return Kernel(**fields)._replace(function=function)
 
     def block_rows(self, columns: int) -> int:
         return self.ops.block_rows(
@@ -106,7 +120,7 @@ class Kernel(Tree):
         return products
 
     def _call_users(self, block: Array, rows: Array) -> Array:
-        matrix, wanted = self.function(block, rows), (block.shape[0], rows.shape[0])  # type: ignore[operator]
+        matrix, wanted = self.users_matrix(block, rows), (block.shape[0], rows.shape[0])
         shape = tuple(getattr(matrix, "shape", ()))
         if shape != wanted:
             raise ValueError(
@@ -114,6 +128,9 @@ class Kernel(Tree):
                 f"matrix, but this one returned shape {shape}"
             )
         return self.ops.cast(matrix, rows.dtype)
+
+    def users_matrix(self, block: Array, rows: Array) -> Array:
+        return self.function(block, rows)  # type: ignore[operator]
 
     def _rbf(self, rows: Array) -> OfBlock:
         """By one product where that keeps enough digits, and by differences where it does not."""
@@ -148,6 +165,13 @@ class Kernel(Tree):
     def _rbf_by_differences(self, rows: Array) -> OfBlock:
         ops = self.ops
         return lambda block: ops.exp(-ops.pairwise(block, rows, lambda gap: (gap / self.unit) ** 2))
+
+
+class _Hoisted(Kernel):
+    parameters: tuple[Array, ...]
+
+    def users_matrix(self, block: Array, rows: Array) -> Array:
+        return self.function(block, rows, *self.parameters)  # type: ignore[operator]
 
 
 @step

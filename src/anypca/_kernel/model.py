@@ -12,6 +12,7 @@ from anypca._model.apply import apply, features
 from anypca._model.spectrum import Spectrum
 
 _PREIMAGE_STEPS = 12
+_ROUNDINGS = 32  # In a point's nearness.
 
 
 class Remainders(Tree):
@@ -133,8 +134,9 @@ class KernelModel(Spectrum):
         for _ in range(_PREIMAGE_STEPS):
             pulls = weights * matrix(trial)
             total = xp.sum(pulls, axis=1, keepdims=True)
-            # The weights have both signs, so a step can overshoot. It is then halved.
-            is_better = total > nearness
+            # The weights have both signs, so a step can overshoot. It is then halved. Near the top
+            # the gain is under the rounding, which must not decide.
+            is_better = total > nearness * (1 - _ROUNDINGS * ops.epsilon(total.dtype))
             onward = ops.matmul(pulls, rows) / xp.where(is_better, total, 1.0)
             best, nearness = xp.where(is_better, trial, best), xp.maximum(total, nearness)
             trial = xp.where(is_better, onward, (best + trial) / 2)
@@ -166,7 +168,8 @@ class KernelModel(Spectrum):
 
         def in_float64(rows: Array) -> Array:
             rough = function(self, rows)
-            frozen = map_arrays(ops.stop_gradient, (self, ops.cast(rows, dtype)))
+            model = self._replace(similarity=self.similarity.hoisted(self.rows))
+            frozen = map_arrays(ops.stop_gradient, (model, ops.cast(rows, dtype)))
             return with_derivative_of(rough, ops.in_float64(widely, *frozen))
 
         # A traced fit always has remainders, which are zero if float32 was enough.

@@ -66,16 +66,14 @@ def resolved(
 
 def _takes_float64(kernel: Kernel, x: Array) -> bool:
     """A user's function may hold float32 parameters, which refuse float64 rows or round them."""
-    ops, function = kernel.ops, kernel.function
-    if not callable(function):
+    ops = kernel.ops
+    if not callable(kernel.function):
         return True
     row = ops.stop_gradient(ops.cast(x[:1, :], kernel.unit.dtype))
-    if ops.wide == row.dtype and ops.may_differentiate(function(row, row)):
-        return False  # Its parameters' derivatives could not follow it to float64.
 
     def keeps_float64(kernel: Kernel, row: Array) -> bool:
         row = kernel.ops.cast(row, kernel.ops.wide)
-        return function(row, row).dtype == row.dtype
+        return kernel.users_matrix(row, row).dtype == row.dtype
 
     try:
         return ops.in_float64(keeps_float64, map_arrays(ops.stop_gradient, kernel), row)

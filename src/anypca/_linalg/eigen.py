@@ -93,17 +93,26 @@ def float64_eigenpairs(matrix: Array) -> Eigenpairs:
     return _eigenpairs(ops.cast(matrix, ops.wide))
 
 
+def sunk(matrix: Array) -> tuple[Array, Array]:
+    """A semidefinite matrix with -trace on the diagonal of its empty columns, and which they are.
+
+    So far below all others, their directions cannot mix with those.
+    """
+    ops, squares = backend_of(matrix), diagonal(matrix)
+    trace = ops.xp.sum(squares, axis=-1, keepdims=True)
+    is_empty = squares <= FLOAT64_EPSILON**2 / matrix.shape[-1] * trace
+    depths = trace * ops.cast(is_empty, matrix.dtype)
+    return matrix - depths[..., None] * ops.eye(matrix.shape[-1], matrix.dtype), is_empty
+
+
 @step
 def _eigenpairs(matrix: Array) -> Eigenpairs:
-    ops, size = backend_of(matrix), matrix.shape[-1]
+    ops = backend_of(matrix)
     xp = ops.xp
-    # Sunk far below all others, the directions of empty columns cannot mix with them.
-    squares = diagonal(matrix)
-    depth = xp.sum(squares, axis=-1, keepdims=True)
-    is_empty = squares <= FLOAT64_EPSILON**2 * xp.max(squares, axis=-1, keepdims=True)
-    matrix = matrix - xp.where(is_empty, depth, 0.0)[..., None] * ops.eye(size, matrix.dtype)
+    trace = xp.sum(diagonal(matrix), axis=-1, keepdims=True)
+    matrix, is_empty = sunk(matrix)
     values, vectors = _descending(matrix)
-    is_sunk = values < -depth / 2
+    is_sunk = values < -trace / 2
     if matrix.dtype == ops.wide:
         coupling = errors = xp.broadcast_to(LAPACK_ERROR * abs(values[..., :1]), values.shape)
     else:

@@ -174,7 +174,7 @@ class Mapping(Tree):
         ops = self.ops
         mean, remainder = self.mean[..., None, :], self.mean_remainder[..., None, :]
         if isinstance(x, Csr) and x.shape[0] and self.imputer is None:
-            return self._project_sparse(x.astype(mean.dtype), directions / self.scale)
+            return self._project_sparse(x, directions / self.scale)
         if x.shape[-2] <= directions.shape[-2] or self.imputer is not None:
             return self._each_block(x, lambda block: ops.matmul(self._centre(block), directions.mT))
         # With many rows it is cheaper to scale the directions than the data.
@@ -190,10 +190,10 @@ class Mapping(Tree):
         ops, mean = self.ops, self.mean[None, :]
         # Only a column over half full can have a mean far above its spread, which subtracting
         # after the product would cancel. Filling it in at most doubles its entries.
-        stored = x.with_data(ops.xp.ones_like(x.data)).column_sums()
+        stored = x.with_data(ops.xp.ones_like(x.data, dtype=mean.dtype)).column_sums()
         shift = ops.xp.where(stored > x.shape[0] / 2, mean, 0.0)
         columns = ops.copy(directions.mT)
-        scores = (x - shift).matmul(columns)
+        scores = subtract(x, shift).matmul(columns)
         scores -= ops.matmul((mean - shift) + self.mean_remainder, columns)
         return scores
 

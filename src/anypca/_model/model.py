@@ -206,12 +206,10 @@ class Model(Spectrum):
             return (self.components * self._deviations()[..., None]).mT
 
     def _with_fixed_structure(self) -> Self:
-        if self.span is not None or not self.ops.profile.fixed_shapes:
-            return self
-        turn = self.ops.xp.zeros_like(self.components)
-        zeros = turn[..., : self.n_components]
-        span = Span(turn=turn, coupling=zeros, is_given=turn[..., 0, :1])
-        return self._replace(ties=zeros if self.ties is None else self.ties, span=span)
+        missing = {} if self.span is not None else gradient_placeholders(self.components)
+        if self.ties is not None:
+            missing.pop("ties", None)
+        return self._replace(**missing)
 
     def _imputing(self) -> Self:
         """The same model, but it fills the holes in rows."""
@@ -351,6 +349,16 @@ class Model(Spectrum):
             return None
         order = np.argsort(-abs(self.ops.to_numpy(self.components)), axis=-1, kind="stable")
         return [tuple(names[i] for i in row[:_MAIN_FEATURES]) for row in order]
+
+
+def gradient_placeholders(components: Array) -> dict[str, Any]:
+    """A model's `ties` and `span`, where a tree's structure must not depend on having them."""
+    ops = backend_of(components)
+    if not ops.profile.fixed_shapes:
+        return {}
+    turn = ops.xp.zeros_like(components)
+    zeros = turn[..., : components.shape[-2]]
+    return {"ties": zeros, "span": Span(turn=turn, coupling=zeros, is_given=turn[..., 0, :1])}
 
 
 @step

@@ -7,6 +7,7 @@ import torch
 
 import anypca
 from anypca._backend import backend_of, is_array
+from anypca._data.rows import subtract
 from anypca._fitting.batches import Stream, read_batch
 from anypca._fitting.running import RunningMoments
 from anypca._fitting.stream import moments_of_stream
@@ -228,9 +229,8 @@ class PCA(Layer):
         """
         self._require_fit()
         rows = self._features_last(x, self.in_features)
-        if rows.dtype == torch.bool:
-            rows = rows.to(self.mean.dtype)
-        return self._like_input(linear(rows - self.mean, self.weight) + self.bias, x)
+        centred = rows - self.mean if rows.is_floating_point() else subtract(rows, self.mean)
+        return self._like_input(linear(centred, self.weight) + self.bias, x)
 
     def inverse(self, z: torch.Tensor) -> torch.Tensor:
         """The points whose outputs are `z`.
