@@ -65,10 +65,10 @@ TORCH_CPU = Profile(
     scatter_cost=1.7,
 )
 JAX_CPU = Profile(
-    block_bytes=8 * MEGABYTE,
-    most_block_bytes=16 * MEGABYTE,
+    block_bytes=4 * MEGABYTE,
+    most_block_bytes=10 * MEGABYTE,  # With larger ones, each call maps fresh pages.
     stack_entries=float("inf"),
-    panel_width=192,
+    panel_width=96,
     fixed_shapes=True,
     scatter_cost=1.7,
     entry_cost=400.0,  # XLA copies each block, and runs a thin product far below its best rate.

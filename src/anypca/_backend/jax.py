@@ -389,15 +389,19 @@ def _with_auto_axes(evaluate: Callable[[Any], T], variables: Any, placed: list[A
 
 def _for_each_shard(loop: Callable[..., T], operands: Sequence[Array], axis: int) -> T:
     """Run a loop on each device's share of the rows: a slice across shares would gather them."""
-    if isinstance(operands[0], Flipped):
+    # With one share, `vmap` would only make the products batched ones, which are slower.
+    if isinstance(operands[0], Flipped) or _count_shards(operands[0]) == 1:
         return jax.tree.map(lambda a: jnp.expand_dims(a, axis), loop(*operands))
     split = [_split_in_shards(a) if has_rows(a) else a for a in operands]
     return jax.vmap(loop, [-3 if has_rows(a) else None for a in operands], axis)(*split)
 
 
 def _split_in_shards(a: Array) -> Array:
-    shards = math.gcd(a.shape[-2], jax.device_count())
-    return a.reshape(*a.shape[:-2], shards, -1, a.shape[-1])
+    return a.reshape(*a.shape[:-2], _count_shards(a), -1, a.shape[-1])
+
+
+def _count_shards(a: Array) -> int:
+    return math.gcd(a.shape[-2], jax.device_count())
 
 
 def _cut(operands: Sequence[Array], start: Array, rows: int) -> list[Array]:
@@ -424,11 +428,19 @@ def _scan_combine(
 
 def _scan_sum(function: Callable[..., T], rows: int, *operands: Array) -> T:
     n = operands[0].shape[-2]
-    # The odd rows come first, and start the sum.
-    odd = (n - 1) % rows + 1
-    first = function(*_cut(operands, 0, odd))
-    if odd == n:
-        return first
+    if n <= rows:
+        return function(*operands)
+    # Blocks of one size leave few odd rows, which start the sum.
+    rows = n // math.ceil(n / rows)
+    odd = n % rows
+
+    def of_first(count: int) -> T:
+        return function(*_cut(operands, 0, count))
+
+    if odd:
+        first = of_first(odd)
+    else:
+        first = jax.tree.map(jnp.zeros_like, jax.eval_shape(functools.partial(of_first, rows)))
 
     def add_block(carry: tuple[T, T], start: Array) -> tuple[tuple[T, T], None]:
         # Kahan's sum: what each addition loses is carried to the next.

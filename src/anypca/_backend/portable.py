@@ -371,19 +371,17 @@ class Backend:
     def gram(self, a: Array) -> Array:
         """aᵀ·a. Half-precision operands give a float32 result."""
         *stack, rows, width = a.shape
-        is_long = rows >= width and not stack
-        narrowest = max(self.profile.panel_width, width // MOST_PANELS)
-        return self._gram_by_halves(a, narrowest if is_long else math.inf)
-
-    def _gram_by_halves(self, a: Array, narrowest: float) -> Array:
-        concat, middle = self.xp.concat, a.shape[-1] // 2
-        if middle < narrowest:
+        count = min(int(width // self.profile.panel_width), MOST_PANELS)
+        if count < 2 or rows < width or stack:
             return self.inner(a, a)
-        left, right = a[:, :middle], a[:, middle:]
-        across = self.inner(left, right)
-        top = concat([self._gram_by_halves(left, narrowest), across], axis=1)
-        bottom = concat([across.mT, self._gram_by_halves(right, narrowest)], axis=1)
-        return concat([top, bottom])
+        # With no symmetric product, the tiles of one triangle are mirrored.
+        size = math.ceil(width / count)
+        panels = [a[:, start : min(start + size, width)] for start in range(0, width, size)]
+        tiles: list[list[Array]] = []
+        for i, left in enumerate(panels):
+            mirrored = [earlier[i].mT for earlier in tiles]
+            tiles.append(mirrored + [self.inner(left, right) for right in panels[i:]])
+        return self.xp.concat([self.xp.concat(row, axis=1) for row in tiles])
 
     def _inner_in_pieces(self, a: Array, b: Array, terms: int) -> Array:
         if a.shape[-2] <= 2 * terms:
