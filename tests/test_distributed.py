@@ -46,7 +46,8 @@ def run_rank(rank, folder):
     except ValueError as error:
         results["error"] = str(error)
     (folder / str(rank)).write_bytes(pickle.dumps(results))
-    dist.destroy_process_group()
+    dist.barrier()
+    os._exit(0)  # Gloo's threads sometimes abort a process that is shutting down.
 
 
 def test_every_rank_gets_the_same_fit(tmp_path):

@@ -26,6 +26,8 @@ class Profile:
     stack_entries: float = 3 * 2**20
     # Without a symmetric product, XᵀX is made of panels at least this wide, and mirrored.
     panel_width: float = float("inf")
+    # The same on tensor cores, where narrower ones would wait for memory.
+    quick_panel_width: float = 512
 
     # Whether each new shape costs a compilation, so that arrays should not grow.
     fixed_shapes: bool = False
@@ -62,7 +64,8 @@ TORCH_CPU = Profile(
     most_block_bytes=12 * MEGABYTE,  # With a few larger ones, glibc maps fresh pages for each.
     product_rows=2048,
     panel_width=128,
-    scatter_cost=1.7,
+    scatter_cost=1.5,
+    entry_cost=140.0,
 )
 JAX_CPU = Profile(
     block_bytes=4 * MEGABYTE,
@@ -71,7 +74,8 @@ JAX_CPU = Profile(
     panel_width=96,
     fixed_shapes=True,
     scatter_cost=1.7,
-    entry_cost=400.0,  # XLA copies each block, and runs a thin product far below its best rate.
+    thin_cost=7.0,
+    entry_cost=150.0,
 )
 
 # The figures for a GPU come from published rates, and have not been measured.
@@ -117,9 +121,9 @@ SPARSE_ENTRY_COST = 25
 # Fetching or computing again an entry that is not in memory.
 READ_COST = 1000.0
 # An array on disk is read in parts of this size, beside which pooling their results is cheap.
-PART_BYTES = 48 * MEGABYTE
-# A part's chunks are asked for in this many groups, which bounds the buffers in flight.
-READS_PER_PART = 4
+PART_BYTES = 36 * MEGABYTE
+# A part's chunks are asked for in groups of this size, which bounds the buffers in flight.
+READ_BYTES = 12 * MEGABYTE
 # If a pass over its columns costs more than this many over its rows, iterating is the quicker.
 MOST_REREADS = 12
 # A sparse file is read whole for each part that lies across its grain, so those are this few.

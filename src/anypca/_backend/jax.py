@@ -17,6 +17,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from anypca import _tuning
 from anypca._backend.portable import (
     HIGHEST_ORDER,
+    LONGEST_DIRECT_SUM,
     SECOND_ORDER_ONLY,
     Array,
     Backend,
@@ -245,6 +246,11 @@ class JaxBackend(Backend):
             return lax.batch_matmul(*(jnp.broadcast_to(m, stack + m.shape[-2:]) for m in (a, b)))
         return a @ b
 
+    def combinations(self, rows: Array, coefficients: Array) -> Array:
+        # Left to itself, XLA turns this round, and then spends its time transposing the rows.
+        thin = lax.optimization_barrier(coefficients.mT)
+        return lax.optimization_barrier(self.inner(thin.mT, rows))
+
     def rounds_products(self) -> bool:
         return self._is_overridden
 
@@ -266,6 +272,9 @@ class JaxBackend(Backend):
         return jnp.where(places == first, values, 0).sum(axis=-1, keepdims=True)
 
     def column_sums(self, a: Array) -> Array:
+        if self.platform == "cpu" and a.shape[-2] <= LONGEST_DIRECT_SUM:
+            # On wide rows, a product is several times as quick as `sum`.
+            return self.product(jnp.ones_like(a[..., :1]).mT, a)
         return a.sum(axis=-2, keepdims=True)  # Already summed as a tree.
 
     def pairwise(self, a: Array, b: Array, term: Callable[[Array], Array]) -> Array:

@@ -10,17 +10,28 @@ import numpy as np
 
 from anypca import _tuning
 from anypca._backend import threads
-from anypca._backend.portable import PRODUCT_TERMS, SUM_TERMS, Array, Backend, DType, add, fold
+from anypca._backend.portable import (
+    LONGEST_DIRECT_SUM,
+    PRODUCT_TERMS,
+    SUM_TERMS,
+    Array,
+    Backend,
+    DType,
+    add,
+    fold,
+)
 
 T = TypeVar("T")
 
 _THREADED_JOB = 16 * _tuning.MEGABYTE  # Smaller data is done before threads would pay.
-_FEW_ITEMS = 4  # These are left to BLAS's threads, which may still be spinning from its last call.
+# So few blocks are left to BLAS's threads, which may still be spinning from its last call. In a
+# long job that is soon over, and it matters more not to set them spinning again.
+_FEW_ITEMS, _LONG_JOB = 4, 200 * _tuning.MEGABYTE
 _THREADED_MEMORY = 128 * _tuning.MEGABYTE  # The most that all threads' blocks may take.
 _LARGE_PRODUCT = 2**27  # Multiplications that are worth a second thread.
 _LARGE_CHOLESKY, _LARGE_FACTORISATION = 1500**2, 400**2  # Entries, likewise.
-_LONGEST_DIRECT_SUM = 8 * SUM_TERMS
 _LONGEST_COLUMN = 2048
+_FEWEST_SHARED_ROWS = 2048
 
 
 class NumpyBackend(Backend):
@@ -47,10 +58,14 @@ class NumpyBackend(Backend):
         return bool(flags.all())
 
     def working_on(self, size: int) -> contextlib.AbstractContextManager[Any]:
-        return threads.taken() if size > _THREADED_JOB else contextlib.nullcontext()
+        if size <= _THREADED_JOB:
+            return contextlib.nullcontext()
+        return threads.taken(is_long=size > _LONG_JOB)
 
     def even_rows(self, n: int, most: int) -> int:
         team = threads.available()
+        if n <= most and not (threads.is_long_job() and n >= team * _FEWEST_SHARED_ROWS):
+            return n
         blocks = team * math.ceil(n / most / team)
         return min(most, SUM_TERMS * math.ceil(n / blocks / SUM_TERMS))
 
@@ -61,10 +76,10 @@ class NumpyBackend(Backend):
         item_bytes: int,
         combine: Callable[[T, T], T] = add,
     ) -> T:
-        if len(items) <= _FEW_ITEMS:
+        if len(items) <= (1 if threads.is_long_job() else _FEW_ITEMS):
             return fold(items, function, combine)
         with threads.taken():
-            count = min(threads.available(), len(items) // 2)
+            count = min(threads.available(), max(len(items) // 2, 2))
             if count == 1 or count * item_bytes > _THREADED_MEMORY:
                 return fold(items, function, combine)
             work = functools.partial(fold, combine=combine)
@@ -98,7 +113,7 @@ class NumpyBackend(Backend):
         n = a.shape[-2]
         if a.ndim > 2 or not (a.flags.c_contiguous or _has_short_columns(a)):
             return super().column_sums(a)
-        if n <= _LONGEST_DIRECT_SUM or _has_short_columns(a):
+        if n <= LONGEST_DIRECT_SUM or _has_short_columns(a):
             return np.ones((1, n), a.dtype) @ a  # BLAS is several times as quick as `sum`.
         pieces, rest = self._pieces(a, n // SUM_TERMS)
         total = np.ones(len(pieces), a.dtype) @ pieces.reshape(len(pieces), -1)
@@ -109,7 +124,7 @@ class NumpyBackend(Backend):
         n = a.shape[-2]
         if _has_short_columns(a):
             return np.vecdot(a.mT, b.mT)[..., None, :]
-        if n <= _LONGEST_DIRECT_SUM:
+        if n <= LONGEST_DIRECT_SUM:
             return np.einsum("...ij,...ij->...j", a, b)[..., None, :]
         (a_pieces, a_rest), (b_pieces, b_rest) = (self._pieces(m, n // SUM_TERMS) for m in (a, b))
         total = self.column_sums(np.einsum("...kij,...kij->...ij", a_pieces, b_pieces))

@@ -18,6 +18,7 @@ T = TypeVar("T")
 # Rounding in a sum grows with its length, so longer sums are cut into pieces.
 PRODUCT_TERMS = 4096
 SUM_TERMS = 32
+LONGEST_DIRECT_SUM = 8 * SUM_TERMS  # By a product with ones.
 FOLD_TERMS = 16
 ROUNDED_TERMS = 512  # Tensor cores truncate, so their sums fall short in proportion to the length.
 MOST_PANELS = 4  # More would save few operations, and read the data more often.
@@ -306,9 +307,9 @@ class Backend:
         combine: Callable[[T, T], T] = add,
     ) -> T:
         """Combine `function(*operands)` over blocks of `rows` rows."""
+        rows = self.even_rows(operands[0].shape[-2], rows)
         if operands[0].shape[-2] <= rows:
             return function(*operands)
-        rows = self.even_rows(operands[0].shape[-2], rows)
         blocks, block_bytes = self.blocks(operands, rows), _block_bytes(operands[0], rows)
         return self.reduce_items(lambda cut: function(*cut()), blocks, block_bytes, combine)
 
@@ -358,29 +359,48 @@ class Backend:
 
     def matmul(self, a: Array, b: Array) -> Array:
         """a·b at the full precision of the dtype, whatever the library's settings."""
-        if a.dtype == self.xp.float32 and self.rounds_products():
-            return self._inner_in_parts(a.mT, b)
-        return self.product(a, b)
+        return self.multiplier(b)(a)
+
+    def multiplier(self, b: Array) -> Callable[[Array], Array]:
+        """`matmul` by a matrix that is used many times."""
+        if not self._would_round(b):
+            return lambda a: self.product(a, b)
+        parts = self._parts(b)
+        return lambda a: self._inner_of_parts(self._parts(a.mT), parts)
 
     def inner(self, a: Array, b: Array) -> Array:
         """aᵀ·b, accurate however many rows there are."""
-        if a.dtype == self.xp.float32 and self.rounds_products():
-            return self._inner_in_parts(a, b)
+        if self._would_round(a):
+            return self._inner_of_parts(self._parts(a), self._parts(b))
         return self._inner_in_pieces(a, b, PRODUCT_TERMS)
+
+    def combinations(self, rows: Array, coefficients: Array) -> Array:
+        """coefficientsᵀ·rows, for few columns of coefficients."""
+        return self.inner(rows, coefficients).mT
 
     def gram(self, a: Array) -> Array:
         """aᵀ·a. Half-precision operands give a float32 result."""
+        if not self._would_round(a):
+            return self._gram_in_tiles(a, PRODUCT_TERMS)
+        high, low = self._parts(a)
+        across = self._inner_in_pieces(high, low, PRODUCT_TERMS)
+        return self._gram_in_tiles(high, _rounded_terms(a, a)) + (across + across.mT)
+
+    def _gram_in_tiles(self, a: Array, terms: int) -> Array:
+        """With no symmetric product, the tiles of one triangle are mirrored."""
         *stack, rows, width = a.shape
-        count = min(int(width // self.profile.panel_width), MOST_PANELS)
+        narrowest = self.profile.panel_width
+        if self.bits(a.dtype) < 32 or self._would_round(a):
+            narrowest = self.profile.quick_panel_width
+        count = min(int(width // narrowest), MOST_PANELS)
         if count < 2 or rows < width or stack:
-            return self.inner(a, a)
-        # With no symmetric product, the tiles of one triangle are mirrored.
+            return self._inner_in_pieces(a, a, terms)
         size = math.ceil(width / count)
         panels = [a[:, start : min(start + size, width)] for start in range(0, width, size)]
         tiles: list[list[Array]] = []
         for i, left in enumerate(panels):
             mirrored = [earlier[i].mT for earlier in tiles]
-            tiles.append(mirrored + [self.inner(left, right) for right in panels[i:]])
+            tiles.append(mirrored + [self._inner_in_pieces(left, b, terms) for b in panels[i:]])
         return self.xp.concat([self.xp.concat(row, axis=1) for row in tiles])
 
     def _inner_in_pieces(self, a: Array, b: Array, terms: int) -> Array:
@@ -390,22 +410,22 @@ class Backend:
         total = self.xp.sum(self.product(a_pieces.mT, b_pieces), axis=-3)
         return total if a_rest is None else total + self.product(a_rest.mT, b_rest)
 
-    def _inner_in_parts(self, a: Array, b: Array) -> Array:
-        """aᵀ·b from high and low parts, which multiply exactly even when products are rounded.
+    def _would_round(self, a: Array) -> bool:
+        return a.dtype == self.xp.float32 and self.rounds_products()
+
+    def _parts(self, a: Array) -> tuple[Array, Array]:
+        """High and low parts, which multiply exactly even when products are rounded.
 
         See Fasi and others, "Matrix multiplication in multiword arithmetic" (2023).
         """
-        # The pieces' results should take little more room than the operands.
-        terms = min(max(ROUNDED_TERMS, min(a.shape[-1], b.shape[-1]) // 2), PRODUCT_TERMS)
-        small = functools.partial(self._inner_in_pieces, terms=PRODUCT_TERMS)
-        a_high = b_high = self.leading_bits(a)
-        if b is a:
-            across = small(a_high, a - a_high)
-            correction = across + across.mT
-        else:
-            b_high = self.leading_bits(b)
-            correction = small(a_high, b - b_high) + small(a - a_high, b)
-        return self._inner_in_pieces(a_high, b_high, terms) + correction
+        high = self.leading_bits(a)
+        return high, a - high
+
+    def _inner_of_parts(self, a: tuple[Array, Array], b: tuple[Array, Array]) -> Array:
+        (a_high, a_low), (b_high, b_low) = a, b
+        correction = self._inner_in_pieces(a_high, b_low, PRODUCT_TERMS)
+        correction = correction + self._inner_in_pieces(a_low, b_high, PRODUCT_TERMS)
+        return self._inner_in_pieces(a_high, b_high, _rounded_terms(a_high, b_high)) + correction
 
     def probe(self, product: Callable[[Array, Array], Array], size: int = PROBE_SIZE) -> bool:
         """Whether a product rounds its float32 operands, whatever has caused that."""
@@ -442,6 +462,10 @@ class Backend:
         """Each row's value at its first flag that is set, as a column."""
         places = self.xp.argmax(self.cast(flags, self.xp.int8), axis=-1, keepdims=True)
         return self.xp.take_along_axis(values, places, axis=-1)
+
+    def finite(self, a: Array) -> Array:
+        """`a` with 0 for NaN and infinity, for which LAPACK would raise."""
+        return self.xp.where(self.xp.isfinite(a), a, 0.0)
 
     def nonzero(self, a: Array) -> Array:
         return self.xp.where(a == 0, 1.0, a)
@@ -493,6 +517,11 @@ class Backend:
 
     def _triangle(self, a: Array) -> Array:
         return self.factorise("qr", a)[1]
+
+
+def _rounded_terms(a: Array, b: Array) -> int:
+    """The rows in a piece of aᵀ·b. The pieces' results take little more room than the operands."""
+    return min(max(ROUNDED_TERMS, min(a.shape[-1], b.shape[-1]) // 2), PRODUCT_TERMS)
 
 
 def _block_bytes(a: Array, rows: int) -> int:

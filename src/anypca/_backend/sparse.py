@@ -44,7 +44,7 @@ def concat_sparse(pieces: list[Any], axis: int) -> Any:
 
 
 def arithmetic_of(matrix: Any) -> Any:
-    """What has `matmul`, `inner`, `gram`, `column_sums` and `column_dots` for this matrix."""
+    """What has `matmul`, `combinations`, `gram` and the column sums for this matrix."""
     return type(matrix) if isinstance(matrix, Csr) else backend_of(matrix)
 
 
@@ -177,9 +177,12 @@ class Csr:
         dtype = ops.wide if self.shape[0] > _LONGEST_SUM else self.dtype
         return ops.cast(self.astype(dtype)._transposed_times(ops.cast(dense, dtype)), self.dtype)
 
+    def combinations(self, coefficients: Array) -> Array:
+        return self.inner(coefficients).mT
+
     def column_sums(self) -> Array:
         ones = self.ops.xp.ones((self.shape[0], 1), dtype=self.dtype, device=self.ops.device)
-        return self.inner(ones).mT
+        return self.combinations(ones)
 
     def column_moments(self) -> tuple[Array, Array]:
         return self.column_sums(), self.with_data(self.data * self.data).column_sums()
@@ -187,7 +190,7 @@ class Csr:
     def column_dots(self, other: Any) -> Array:
         if other is self:
             return self.column_moments()[1]
-        return self.inner(self.ops.copy(other)).mT
+        return self.combinations(self.ops.copy(other))
 
     def gram(self) -> Array:
         ops = self.ops

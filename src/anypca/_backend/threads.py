@@ -18,6 +18,7 @@ T = TypeVar("T")
 
 class _Team(threading.local):
     size = 1
+    is_long_job = False
 
 
 _team = _Team()
@@ -36,13 +37,18 @@ def available() -> int:
     return _team.size
 
 
+def is_long_job() -> bool:
+    return _team.is_long_job and _team.size > 1
+
+
 @contextlib.contextmanager
-def taken() -> Iterator[None]:
+def taken(is_long: bool = False) -> Iterator[None]:
     if not _is_taken.acquire(blocking=False):
         yield
         return
     try:
         _team.size = min((blas.num_threads for blas in _blas().lib_controllers), default=1)
+        _team.is_long_job = is_long
         _limits_to_restore.append(_blas().limit())
         _blas().limit(limits=1)
         yield

@@ -153,6 +153,9 @@ class TorchBackend(Backend):
     def first_where(self, flags: Array, values: Array) -> Array:
         return values.gather(-1, flags.max(dim=-1, keepdim=True).indices)
 
+    def finite(self, a: Array) -> Array:
+        return a.nan_to_num(0, 0, 0)
+
     def nonzero(self, a: Array) -> Array:
         return a + (a == 0)
 
@@ -169,7 +172,7 @@ class TorchBackend(Backend):
 
     def factorise(self, name: str, a: Array, **options: Any) -> Any:
         if not self.is_capturing() and self.is_traced(a):
-            a = a.nan_to_num(0, 0, 0)  # LAPACK would raise. The fit puts the NaN back.
+            a = self.finite(a)  # The fit puts the NaN back.
         return getattr(torch.linalg, name)(a, **options)
 
     def cholesky(self, a: Array) -> Array:

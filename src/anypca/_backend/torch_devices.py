@@ -10,8 +10,9 @@ from anypca import _tuning
 from anypca._backend.portable import Array
 from anypca._backend.torch import TorchBackend, is_plain
 
-_LARGE_PRODUCT = 2**23  # Multiplications past which a product's kernel matters more than its call.
-_NARROWEST_CONVOLUTION = 16
+_LARGE_PRODUCT = 2**22  # Multiplications past which a product's kernel matters more than its call.
+_NARROWEST_CONVOLUTION = 8
+_NARROWEST_WEIGHT_GRADIENT = 16
 _WIDEST_WEIGHT_GRADIENT = 512
 _LARGEST_REUSED = 31 * _tuning.MEGABYTE
 _STRIP_ROWS = 128
@@ -165,6 +166,8 @@ def _convolve(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     filters = b.mT[:, :, None, None]
     if a.stride(1) == 1:
         return torch.conv2d(_as_pixels(a), filters)[0, :, :, 0].mT
+    if b.shape[1] < _NARROWEST_WEIGHT_GRADIENT:
+        return (b.mT @ a.mT).mT
     if b.shape[1] > _WIDEST_WEIGHT_GRADIENT:
         return torch.conv2d(a.mT.contiguous()[None, :, :, None], filters)[0, :, :, 0].mT
     shape = (a.shape[0], b.shape[1], 1, 1)

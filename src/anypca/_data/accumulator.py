@@ -99,7 +99,7 @@ def scatter_of(sums: Sums, precision: DType) -> Scatter:
     unit = ops.epsilon(squares.dtype)
     if precision != squares.dtype:
         unit = _HALF_ROUNDING / _ROUNDINGS
-        products = xp.where(xp.isfinite(products), products, 0.0)  # The diagonal then shows it.
+        products = ops.finite(products)  # The diagonal then shows it.
     # The diagonal shows rounding that is biased, as it is for columns of few values.
     bias = abs(diagonal(products)[..., None, :] - squares)
     return Scatter(matrix=products, rounding=(_ROUNDINGS + copies) * unit * squares + 2 * bias)

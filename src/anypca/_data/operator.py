@@ -36,7 +36,9 @@ class Centred:
     source: Source
     terms: Terms
     count: Array  # The sum of the weights.
-    known_scatter: Scatter | None = None  # XᵀX, if the pass that found the terms has formed it.
+    # XᵀX and XXᵀ, if the pass that found the terms has formed them.
+    known_scatter: Scatter | None = None
+    known_gram: Scatter | None = None
     cut: int = ROWS  # With COLUMNS this is Xᵀ, whose rows are the source's columns.
 
     @property
@@ -53,7 +55,9 @@ class Centred:
         return (*stack, n, d) if self.cut == ROWS else (*stack, d, n)
 
     def transposed(self) -> Self:
-        return dataclasses.replace(self, cut=COLUMNS, known_scatter=None)
+        return dataclasses.replace(
+            self, cut=COLUMNS, known_scatter=self.known_gram, known_gram=None
+        )
 
     def scatter(self, precision: DType) -> Scatter:
         """XᵀX, from operands of this precision."""
@@ -153,7 +157,11 @@ class _Part:
             columns, shift = self.even_gain * columns, self.even_gain * shift
 
         def scores(block: _Block) -> Array:
-            result = arithmetic_of(block.matrix).matmul(block.matrix, columns)
+            matrix = block.matrix
+            if self.cut == COLUMNS and not isinstance(matrix, Csr):
+                result = self.ops.combinations(matrix.mT, columns).mT
+            else:
+                result = arithmetic_of(matrix).matmul(matrix, columns)
             if self.is_even:
                 result -= shift
             else:
@@ -221,10 +229,10 @@ def _product(rows: Rows, terms: Terms, cut: int, vectors: Array) -> Array:
     def both_ways(block: _Block) -> tuple[Array, Array]:
         scores = times(block)
         sums = part.ops.column_dots(scores, block.left)
-        return arithmetic_of(block.matrix).inner(block.matrix, scores * block.gains), sums
+        return arithmetic_of(block.matrix).combinations(block.matrix, scores * block.gains), sums
 
     images, sums = part.reduce(both_ways, part.product_rows(vectors))
-    return images.mT * part.column_gains - sums.mT * part.right
+    return images * part.column_gains - sums.mT * part.right
 
 
 @step

@@ -58,7 +58,7 @@ def statistics_of(source: Source, precision: DType | None, is_exact: bool) -> St
     of_part = functools.partial(_of_part, precision=precision, is_exact=is_exact)
     n, d = source.shape[-2:]
     if precision is None and source.has_columns and d > n:
-        return source.reduce(of_part, _side_by_side, COLUMNS)
+        return source.reduce(of_part, side_by_side, COLUMNS)
     return source.reduce(of_part, pooled)
 
 
@@ -239,7 +239,7 @@ def _in_unit(statistics: Statistics, gain: Array, unit: Array) -> Array:
     return statistics.ops.xp.where(statistics.spread == 0, 0.0, gain * statistics.unit / unit)
 
 
-def _side_by_side(first: Statistics, second: Statistics) -> Statistics:
+def side_by_side(first: Statistics, second: Statistics) -> Statistics:
     """The statistics of two groups of columns."""
     concat = functools.partial(first.ops.xp.concat, axis=-1)
     return Statistics(

@@ -161,12 +161,14 @@ class Stored:
 
     def _read_chunks(self, box: Box) -> np.ndarray:
         """A few at a time, since each thread of a decompressor keeps the most that it has held."""
-        if math.prod(self.chunks) == 1:
+        shape = [_length(span) for span in box]
+        reads = math.ceil(math.prod(shape) * self.dtype.itemsize / _tuning.READ_BYTES)
+        if reads == 1 or math.prod(self.chunks) == 1:
             return _in_memory(self.array[box])
-        values = np.empty([_length(span) for span in box], self.dtype)
+        values = np.empty(shape, self.dtype)
         axis = int(np.argmax(np.divide(values.shape, self.chunks)))
         span, chunk = box[axis], self.chunks[axis]
-        step = chunk * math.ceil(_length(span) / chunk / _tuning.READS_PER_PART)
+        step = chunk * math.ceil(_length(span) / chunk / reads)
         for piece in _spans(0, _length(span), step):
             wanted = slice(span.start + piece.start, span.start + piece.stop)
             read = self.array[(*box[:axis], wanted, *box[axis + 1 :])]
@@ -206,7 +208,7 @@ class StoredSource:
             weights, columns = share_of(self.weights, span, cut)
             return function(Rows.of(readable(matrix), weights, self.dtype), columns)
 
-        with self.ops.working_on(_tuning.PART_BYTES):
+        with self.ops.working_on(self.x.dtype.itemsize * math.prod(self.shape)):
             return fold_in_pairs(self.x.map_parts(of_part, cut), combine)
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 from anypca._backend import Array, Backend, backend_of, is_array, map_arrays, step
 from anypca._backend.sparse import Csr
 from anypca._data.progress import with_progress
-from anypca._data.rows import Rows, row_bytes
+from anypca._data.rows import Rows
 from anypca._input.data import Data
 from anypca._input.features import FeatureAxis, Features, list_names
 from anypca._input.finite import refuse_non_finite
@@ -40,19 +40,19 @@ class Batch:
 
     def checked(self) -> Self:
         ops, x = self.ops, self.rows.x
+        if not self.used or not ops.is_float(x.dtype):
+            return self
         with ops.session():
-            if self.used and (isinstance(x, Csr) or not ops.holds(_has_finite_sums(x))):
+            if isinstance(x, Csr) or not ops.holds(_has_finite_range(x)):
                 self.refuse_non_finite()
         return self
 
 
 @step
-def _has_finite_sums(x: Array) -> Array:
-    ops = backend_of(x)
-    dtype = ops.precision(x.dtype)
-    rows = ops.block_rows(row_bytes(x, dtype), least=x.shape[-2])
-    sums = ops.reduce_blocks(lambda block: ops.column_sums(ops.cast(block, dtype)), [x], rows)
-    return ops.xp.isfinite(sums)
+def _has_finite_range(x: Array) -> Array:
+    # A sum would go to BLAS, and leave its threads spinning beside those that reduce the batches.
+    xp = backend_of(x).xp
+    return xp.isfinite(xp.max(x)) & xp.isfinite(xp.min(x))
 
 
 def read_batch(
@@ -120,33 +120,36 @@ class Stream:
             raise TypeError("select must be a function from a batch to its array")
 
     def __iter__(self) -> Iterator[Batch]:
-        first: _Layout | None = None
+        layout: _Layout | None = None
         for index, item in enumerate(with_progress(self.items, self.progress, "batch")):
             try:
-                batch = self._read(item, first)
+                batch = self._read(item, layout)
+                layout = _layout_with(batch, layout)
+                batch.checked()
             except (TypeError, ValueError) as error:
                 kind = TypeError if isinstance(error, TypeError) else ValueError
                 raise kind(f"batch {index}: {error}") from error
-            # The labels may come with a later batch.
-            features = (first or batch).features.joined(batch.features)
-            first = _Layout(batch.rows.shape, features)
             if batch.used:
                 yield batch
 
-    def _read(self, item: Any, first: "_Layout | None") -> Batch:
+    def _read(self, item: Any, layout: "_Layout | None") -> Batch:
         weights = None if self.weights is None else self.weights(item)
         x = _data_of(item, self.stacked) if self.select is None else self.select(item)
-        wanted = None if first is None else first.features
-        batch = read_batch(x, weights, self.feature_axis, wanted, self.stacked, self.missing)
-        if first is not None:
-            check_same_layout(batch.rows.shape, first.shape)
-            first.features.joined(batch.features)
-        return batch.checked()
+        wanted = None if layout is None else layout.features
+        return read_batch(x, weights, self.feature_axis, wanted, self.stacked, self.missing)
 
 
 class _Layout(NamedTuple):
     shape: tuple[int, ...]
     features: Features
+
+
+def _layout_with(batch: Batch, earlier: _Layout | None) -> _Layout:
+    if earlier is None:
+        return _Layout(batch.rows.shape, batch.features)
+    check_same_layout(batch.rows.shape, earlier.shape)
+    # The labels may come with a later batch.
+    return _Layout(earlier.shape, earlier.features.joined(batch.features))
 
 
 def check_same_layout(shape: tuple[int, ...], earlier: tuple[int, ...]) -> None:

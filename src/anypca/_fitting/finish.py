@@ -76,7 +76,7 @@ def _leading_signs(vectors: Array) -> Array:
     ops = backend_of(vectors)
     xp, sizes = ops.xp, abs(vectors)
     level = xp.max(sizes, axis=-1, keepdims=True) * (1 - default_tol(ops.epsilon(vectors.dtype)))
-    return ops.nonzero(xp.sign(ops.first_where(sizes >= level, vectors)))
+    return 1 - 2 * ops.cast(ops.first_where(sizes >= level, vectors) < 0, vectors.dtype)
 
 
 def _padded(a: Array, width: int) -> Array:

@@ -111,10 +111,10 @@ def fit(
         if request.rule == "parallel":
             assert isinstance(source, Rows)
             request = dataclasses.replace(request, n_components=None)
-            plan = _beside(source, make_plan(request, read, n, d, ops, dtype))
+            plan = _beside(source, make_plan(request, read, (*stack, n, d), ops, dtype))
             count = parallel_count(source, plan, refuse)
             request = dataclasses.replace(request, n_components=count)
-        plan = _beside(source, make_plan(request, read, n, d, ops, dtype))
+        plan = _beside(source, make_plan(request, read, (*stack, n, d), ops, dtype))
         check_size(solver, n, d, 1 if request.fraction else plan.n_components)
         if missing == "em":
             return fit_em(source, plan, refuse)

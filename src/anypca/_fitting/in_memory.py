@@ -12,6 +12,7 @@ from anypca._fitting.pipeline import Refusal, fit_source
 from anypca._fitting.plan import Plan
 from anypca._fitting.small import fit_small
 from anypca._model.model import Model
+from anypca._solvers.choice import first_method
 
 _WORKING_BYTES = 8  # For each entry of a part of a stack.
 
@@ -46,6 +47,9 @@ def _fit_in_parts(rows: Rows, plan: Plan, refuse: Refusal) -> Model:
     ops, (problems, *others) = rows.ops, rows.shape
     entries = int(ops.profile.stack_entries)
     size = max(1, entries // math.prod(others))
+    if plan.request.solver == "auto":  # One choice for all the parts.
+        method = first_method(rows, plan.goal, can_loop=True)
+        plan = dataclasses.replace(plan, request=dataclasses.replace(plan.request, solver=method))
 
     def fit_part(start: int) -> list[Model]:
         part = map_arrays(lambda a: a[start : min(start + size, problems), ...], rows)

@@ -94,7 +94,7 @@ class Moments(Tree):
         if stack or ops.is_traced(summary.high.mean):
             request.check_fixed_count("for a stack" if stack else "under tracing")
         with ops.session():
-            plan = make_plan(request, weights, weights.used, d, ops, self._dtype())
+            plan = make_plan(request, weights, (weights.used, d), ops, self._dtype())
             if not ops.is_traced(self.error):
                 advice = "pass the same tol to moments, and do not mix float32 batches with float64"
                 warn_unless(
@@ -241,7 +241,8 @@ def _fitted(statistics: Statistics, center: Array, standardize: Array, plan: Pla
         method = first_method(operator.source, plan.goal, can_loop=False)
     elif method == "auto":
         method = "covariance"
-    plan = dataclasses.replace(plan, n_samples=statistics.count)
+    goal = plan.goal._replace(is_exact=True)  # Beside adding up the rows, that costs nothing.
+    plan = dataclasses.replace(plan, goal=goal, n_samples=statistics.count)
     model = fit_centred(operator, centring, method, plan)
     return model._with_split_mean() if plan.is_single else model
 

@@ -1,5 +1,6 @@
 """The one way through: accumulate, choose, solve, judge, finish."""
 
+import dataclasses
 from collections.abc import Callable
 
 from anypca._backend import DType
@@ -7,6 +8,7 @@ from anypca._contract import warn_unless
 from anypca._data.centring import Centring, centring_for
 from anypca._data.operator import Centred
 from anypca._data.rows import Source
+from anypca._data.snapshots import statistics_and_gram
 from anypca._data.statistics import Statistics, statistics_of
 from anypca._fitting.finish import finish
 from anypca._fitting.plan import Plan
@@ -31,26 +33,34 @@ def fit_source(source: Source, plan: Plan, refuse: Refusal, is_traced: bool = Fa
 def prepare(
     source: Source, plan: Plan, refuse: Refusal, is_traced: bool
 ) -> tuple[Centred, Centring, str]:
-    """Choose a method, and take the first pass. For `covariance`, that also forms XᵀX."""
+    """Choose a method, and take the first pass. For a direct method, that also forms its matrix."""
     method = plan.request.solver
     if method == "auto":
         can_loop = source.ops.loops_when_traced or not is_traced
         method = choice.first_method(source, plan.goal, can_loop)
-    precision = None  # That of XᵀX, which only this method wants from the first pass.
-    if method == "covariance":
-        precision = covariance.precisions(source, plan.goal)[0]
-    is_scaled = plan.standardize is not False  # Then even the smallest spread must be right.
-    statistics = checked_statistics(source, precision, is_exact=is_scaled, refuse=refuse)
-    return *centred(source, statistics, plan), method
+    precision = covariance.precisions(source, plan.goal)[0]
+    if method == "gram" and source.has_columns:
+        options = plan.center, plan.standardize, plan.request.ddof
+        statistics, gram = statistics_and_gram(source, precision, *options)
+    else:
+        is_scaled = plan.standardize is not False  # Then even the smallest spread must be right.
+        wanted = precision if method == "covariance" else None
+        statistics, gram = statistics_of(source, wanted, is_exact=is_scaled), None
+    operator, centring = centred(source, checked(statistics, refuse), plan)
+    return dataclasses.replace(operator, known_gram=gram), centring, method
+
+
+def checked(statistics: Statistics, refuse: Refusal) -> Statistics:
+    ops = statistics.ops
+    if not statistics.is_moderate and ops.holds(ops.xp.isfinite(statistics.spread)) is False:
+        refuse()
+    return statistics
 
 
 def checked_statistics(
     source: Source, precision: DType | None, is_exact: bool, refuse: Refusal
 ) -> Statistics:
-    statistics, ops = statistics_of(source, precision, is_exact), source.ops
-    if not statistics.is_moderate and ops.holds(ops.xp.isfinite(statistics.spread)) is False:
-        refuse()
-    return statistics
+    return checked(statistics_of(source, precision, is_exact), refuse)
 
 
 def centred(source: Source, statistics: Statistics, plan: Plan) -> tuple[Centred, Centring]:

@@ -1,9 +1,10 @@
 """A request made concrete for data of a known shape and precision."""
 
 import dataclasses
+import math
 
 from anypca._backend import Array, Backend, DType
-from anypca._contract import Tolerance
+from anypca._contract import EXACT_ENTRIES, Tolerance
 from anypca._input.request import Request
 from anypca._input.weights import Weights, check_count, read_per_feature
 from anypca._solvers.problem import Goal
@@ -22,9 +23,10 @@ class Plan:
 
 
 def make_plan(
-    request: Request, weights: Weights, rows: int, d: int, ops: Backend, dtype: DType
+    request: Request, weights: Weights, shape: tuple[int, ...], ops: Backend, dtype: DType
 ) -> Plan:
-    """The plan for `rows` rows of `d` features."""
+    """The plan for data of the shape (..., n, d)."""
+    rows, d = shape[-2:]
     request.refuse_parallel("for moments")
     is_weighted = weights.values is not None or weights.least != weights.used
     check_count(weights.least, request.ddof, is_weighted)
@@ -46,5 +48,6 @@ def make_plan(
         rank=rank,
         nulls=0 if request.fraction else max(count - rank, 0),
         may_change_method=request.solver == "auto",
+        is_exact=math.prod(shape) <= EXACT_ENTRIES,
     )
     return Plan(request, goal, center, scale, weights.count, count, most, dtype == ops.xp.float32)

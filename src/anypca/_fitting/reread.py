@@ -38,7 +38,7 @@ def fit_in_passes(
             Weights.of_counts(source.count, source.count, source.shape[0]),
         )
         check_row_count(weights.samples, source.shape)
-        plan = make_plan(request, weights, n, d, source.ops, source.dtype)
+        plan = make_plan(request, weights, (n, d), source.ops, source.dtype)
         check_size("randomized", n, d, 1 if request.fraction else plan.n_components)
         return fit_centred(*centred(source, statistics, plan), "randomized", plan)
 

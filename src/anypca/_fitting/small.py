@@ -150,28 +150,23 @@ def _is_in_range(squares: Array) -> Array:
 
 
 def _covariance(matrix: Array, count: int) -> tuple[Array, Array, Array]:
-    products = backend_of(matrix).gram(matrix)
-    values, vectors = eigh(_finite(sunk(products)[0]))
+    ops = backend_of(matrix)
+    products = ops.gram(matrix)
+    values, vectors = eigh(ops.finite(sunk(products)[0]))
     return values, vectors[:count, :], diagonal(products)
 
 
 def _gram(matrix: Array, count: int) -> tuple[Array, Array, Array]:
     ops = backend_of(matrix)
-    values, left = eigh(_finite(ops.gram(matrix.mT)))
+    values, left = eigh(ops.finite(ops.gram(matrix.mT)))
     vectors = ops.matmul(left[:count, :] / root(values[:count, None]), matrix)
     return values, vectors, ops.column_dots(matrix, matrix)[0, :]
 
 
 def _svd(matrix: Array, count: int) -> tuple[Array, Array, Array]:
     ops = backend_of(matrix)
-    values, vectors = squared_svd(_finite(ops.triangle(matrix)))
+    values, vectors = squared_svd(ops.finite(ops.triangle(matrix)))
     return values, vectors[:count, :], ops.column_dots(matrix, matrix)[0, :]
-
-
-def _finite(matrix: Array) -> Array:
-    """LAPACK would raise for what the sum of squares is going to show."""
-    xp = backend_of(matrix).xp
-    return xp.where(abs(matrix) < math.inf, matrix, 0.0)
 
 
 _SOLVERS = {"covariance": _covariance, "gram": _gram, "svd": _svd}

@@ -60,7 +60,7 @@ def svd(
         weights = read_weights(None, shape[:-1], tuple(stack), ops, dtype)
         model = fit_rows(
             Rows.of(matrix, None, dtype),
-            make_plan(request, weights, n, d, ops, dtype),
+            make_plan(request, weights, (*stack, n, d), ops, dtype),
             functools.partial(refuse_non_finite, matrix, None, data.names),
         )
         spare = ops.beside(ops.random((k, n), (seed, n), dtype), model.mean)

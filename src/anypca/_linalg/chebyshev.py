@@ -8,6 +8,7 @@ each QR, by mixing both of its terms alike, so that a steep spectrum does not li
 """
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -52,11 +53,11 @@ def leading_eigenpairs(
     The search is given up once it looks like taking more than `budget` products.
     """
     ops = backend_of(matrix)
-    xp, epsilon = ops.xp, ops.epsilon(matrix.dtype)
+    xp, epsilon, times = ops.xp, ops.epsilon(matrix.dtype), ops.multiplier(matrix)
 
     def advance(state: _State) -> _State:
-        vectors = _filtered(matrix, state.vectors, state.values, state.needed)
-        values, vectors, errors, removable = _rayleigh_ritz(matrix, vectors, count)
+        vectors = _filtered(times, state.vectors, state.values, state.needed)
+        values, vectors, errors, removable = _rayleigh_ritz(matrix, vectors, times(vectors), count)
         sizes = abs(values[..., :count])
         # An error that is under the value's last bit, and has stopped falling, is rounding too.
         has_settled = (removable <= epsilon * sizes) & (errors > _PROGRESS * state.errors)
@@ -69,8 +70,8 @@ def leading_eigenpairs(
         return ~((state.needed > 0) & (state.spent + state.needed <= budget))
 
     start = start + 0 * matrix[..., :1, :]  # One for each problem, and traced if the matrix is.
-    vectors = ops.repeat(lambda rows: cholesky_qr(ops.matmul(rows, matrix)), start, _POWER_STEPS)
-    quotients = xp.sum(ops.matmul(vectors, matrix) * vectors, axis=-1)
+    vectors = ops.repeat(lambda rows: cholesky_qr(times(rows)), start, _POWER_STEPS)
+    quotients = xp.sum(times(vectors) * vectors, axis=-1)
     usual = min(math.ceil(-math.log(relative) / _USUAL_RATE), math.floor(budget))
     zero = np.zeros((), f"float{8 * ops.itemsize(matrix.dtype)}")
     errors = math.inf + quotients[..., :count]
@@ -88,9 +89,11 @@ def leading_eigenpairs(
     return pairs, state.needed == 0
 
 
-def _filtered(matrix: Array, vectors: Array, values: Array, products: Array) -> Array:
+def _filtered(
+    times: Callable[[Array], Array], vectors: Array, values: Array, products: Array
+) -> Array:
     """Orthonormal rows that span vectors·T(A), for a polynomial T of about this degree."""
-    ops = backend_of(matrix)
+    ops = backend_of(vectors)
     xp = ops.xp
     largest = nonzero(xp.max(abs(values), axis=-1, keepdims=True))
     edge = xp.maximum(xp.min(values, axis=-1, keepdims=True), largest / _STEEPEST)
@@ -101,7 +104,7 @@ def _filtered(matrix: Array, vectors: Array, values: Array, products: Array) -> 
     degree = scalars.where(degree >= 1, scalars.minimum(degree, _MOST_DEGREE), 1.0)
 
     def mapped(rows: Array) -> Array:
-        return ops.matmul(rows, matrix) * gain - rows
+        return times(rows) * gain - rows
 
     def recur(terms: tuple[Array, Array]) -> tuple[Array, Array]:
         previous, current = terms
@@ -119,11 +122,12 @@ def _filtered(matrix: Array, vectors: Array, values: Array, products: Array) -> 
     return ops.repeat(cholesky_qr, vectors, 2)
 
 
-def _rayleigh_ritz(matrix: Array, basis: Array, count: int) -> tuple[Array, Array, Array, Array]:
+def _rayleigh_ritz(
+    matrix: Array, basis: Array, images: Array, count: int
+) -> tuple[Array, Array, Array, Array]:
     """The Ritz pairs, the wanted values' errors, and the part of those that products can remove."""
     ops = backend_of(matrix)
     xp = ops.xp
-    images = ops.matmul(basis, matrix)
     wide = ops.cast(basis, ops.wide)
     projected = ops.inner(wide.mT, ops.cast(images, ops.wide).mT)
     values, mixing = (ops.cast(a, matrix.dtype) for a in eigh((projected + projected.mT) / 2))

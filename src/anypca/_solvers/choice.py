@@ -4,7 +4,7 @@ import functools
 import math
 
 from anypca import _tuning
-from anypca._contract import EXACT_ENTRIES, MATRIX_LIMIT, check_matrix_size
+from anypca._contract import MATRIX_LIMIT, check_matrix_size
 from anypca._data.operator import Centred
 from anypca._data.rows import Source
 from anypca._solvers import cost, covariance, gram, randomized, svd
@@ -19,7 +19,7 @@ def first_method(source: Source, goal: Goal, can_loop: bool) -> str:
     entries = math.prod(source.shape)
     if entries * min(n, d) <= _tuning.TINY_WORK and not source.read_cost:
         return "svd"
-    if not can_loop or entries <= EXACT_ENTRIES:
+    if not can_loop or goal.is_exact:
         return _direct(source)
     usual = _tuning.USUAL_PASSES if goal.fraction is None else _tuning.USUAL_PASSES_FOR_FRACTION
     if not _has_direct(source) or cost.passes_worth_direct(source, goal.first_count) >= usual:

@@ -11,8 +11,12 @@ from anypca._tuning import Profile
 
 _WIDE = 1.5  # With this many features for each row, it pays to work on the transpose.
 _BASIS_WORK = 60  # Times size·width²: orthogonalising a Krylov block against a basis of a few.
-_BASIS_BLOCKS = 3
+_BASIS_BLOCKS = 2  # On average.
+_SCATTER_PASSES = 4  # Over XᵀX, to scale, correct and judge it.
+# In passes over the data: rounding it to float16, and splitting it into high and low parts.
+_ROUNDING_PASSES, _SPLITTING_PASSES = 0.6, 3
 _CHOLESKY_WORK = 12  # Times size·width²: Cholesky QR in float64, for each step of a filter.
+_READING_SHARE = 1 / 3  # Of the cost of reading and centring an entry.
 _SCALING_WORK = 30  # Times size·width: the recurrence between its products.
 
 
@@ -21,11 +25,16 @@ def is_wide(n: int, d: int) -> bool:
 
 
 def half_products_pay(source: Source, goal: Goal) -> bool:
-    """They cost a copy, and a thin product that measures the result."""
-    profile, short = source.ops.profile, min(source.shape[-2:])
-    width = krylov.block_width(goal.count, short)
+    """They cost a copy, and perhaps a thin product that measures the result."""
+    ops, short = source.ops, min(source.shape[-2:])
+    profile, width = ops.profile, krylov.block_width(goal.count, short)
     saved = (profile.scatter_cost - profile.half_scatter_cost) * short
-    return saved > 2 * width + 2 * profile.entry_cost + source.read_cost
+    if saved > 0 and ops.rounds_products():
+        saved += _SPLITTING_PASSES * profile.entry_cost
+    measuring = 2 * width + profile.entry_cost + source.read_cost
+    measuring += profile.eigh_cost(width) / math.prod(source.shape[-2:])
+    # The more directions are wanted, the likelier it is that one is in doubt.
+    return saved > _ROUNDING_PASSES * profile.entry_cost + width / short * measuring
 
 
 def passes_worth_direct(source: Source, count: int) -> float:
@@ -45,6 +54,7 @@ def passes_worth_direct(source: Source, count: int) -> float:
     if source.filled is None and source.dtype == source.ops.xp.float32:
         rate = min(rate, profile.half_scatter_cost)
     product = long * short * min(density, density**2) * (rate * short + entry_cost)
+    product += _SCATTER_PASSES * short**2 * profile.entry_cost
     shape = (*stack, short, short)
     filtering = _tuning.USUAL_FILTER_STEPS * _filter_step(
         profile, shape, chebyshev.block_width(count, short)
@@ -84,5 +94,6 @@ def most_worth_filtering(profile: Profile, shape: tuple[int, ...]) -> int:
 
 def _filter_step(profile: Profile, shape: tuple[int, ...], width: int) -> float:
     *stack, _, size = shape
-    each = size * (2 * size * width + _CHOLESKY_WORK * width**2 + _SCALING_WORK * width)
+    each = size**2 * (2 * width + _READING_SHARE * profile.entry_cost)
+    each += size * (_CHOLESKY_WORK * width**2 + _SCALING_WORK * width)
     return math.prod(stack) * each + profile.filter_step_cost + profile.eigh_row_cost * width / 12

@@ -13,7 +13,7 @@ import numpy as np
 
 from anypca import _tuning
 from anypca._backend import Array, DType, Tree, backend_of
-from anypca._contract import EXACT_ENTRIES, FLOAT64_EPSILON, Tolerance
+from anypca._contract import FLOAT64_EPSILON, Tolerance
 from anypca._data.accumulator import Scatter, crowding
 from anypca._data.operator import Centred
 from anypca._data.rows import ROWS, Source
@@ -28,6 +28,7 @@ _MOST_MEASURED = 1 / 3  # Of all directions. Measuring more costs as much as a b
 _ALIGNMENT = 16  # Of the number measured, so that JAX sees few shapes.
 # Iterating to the square of the tolerance makes the directions right too, not only the values.
 _DIRECTION_SAFETY, _FINEST = 16, 64 * FLOAT64_EPSILON
+_MOSTLY = 1 / 4  # Of an error: a part this large is taken for its cause.
 _ROUNDS = 2  # Each round of measuring reaches variances smaller by the precision.
 _SCORE_ROUNDINGS, _PRODUCT_ROUNDINGS = 2, 8
 
@@ -67,7 +68,7 @@ def _half_pays(source: Source, goal: Goal) -> bool:
     return (
         source.dtype == source.ops.xp.float32
         and goal.may_change_method
-        and math.prod(source.shape) > EXACT_ENTRIES
+        and not goal.is_exact
         and cost.half_products_pay(source, goal)
     )
 
@@ -76,6 +77,9 @@ def solve(operator: Centred, goal: Goal) -> Solution:
     if operator.cut == ROWS:
         goal = goal.with_nulls(operator.shape[-1])
     first, *later = precisions(operator.source, goal)
+    # Exact directions cost few more steps, except in a stack or beside a half-precision product.
+    if len(operator.shape) == 2 and not _half_pays(operator.source, goal):
+        goal = goal._replace(needs_directions=True)
     return _solve(operator, operator.known_scatter or operator.scatter(first), later, goal)
 
 
@@ -90,6 +94,9 @@ def _solve(operator: Centred, scatter: Scatter, later: list[DType], goal: Goal) 
         return _all_measured(operator, scatter, goal)
 
     def doubtful_measured(solution: Solution) -> Solution:
+        if _is_eighs_fault(solution, estimate, scatter):
+            wide = scatter._replace(matrix=ops.cast(scatter.matrix, ops.wide))
+            return _solve(operator, wide, later, goal)
         first = _first_doubtful(solution, width)
         if not goal.may_change_method:
             return _measured(operator, estimate, first, goal)[1]
@@ -136,9 +143,7 @@ def _leading_pairs(scatter: Scatter, goal: Goal) -> Eigenpairs:
     """The pairs that the goal wants and a few more: by iteration, where that is quicker."""
     ops, matrix, size = scatter.ops, scatter.matrix, scatter.matrix.shape[-1]
     most = cost.most_worth_filtering(ops.profile, matrix.shape)
-    # In a large stack, the iteration is most of the work, so it goes only as far as `tol`.
-    is_large_stack = matrix.ndim > 2 and math.prod(matrix.shape) > EXACT_ENTRIES
-    exactness = 1 if is_large_stack and not goal.needs_directions else 2
+    exactness = 2 if goal.is_exact or goal.needs_directions else 1
 
     def from_all() -> Eigenpairs:
         pairs = all_eigenpairs(matrix)
@@ -158,6 +163,15 @@ def _leading_pairs(scatter: Scatter, goal: Goal) -> Eigenpairs:
     pairs, count, converged = goal.search(iterate, size, most)
     width = krylov.block_width(count, size)
     return backend_of(converged).if_all(converged, lambda: pairs.first(width), from_all)
+
+
+def _is_eighs_fault(solution: Solution, estimate: _Estimate, scatter: Scatter) -> bool:
+    """Whether a float32 `eigh` has caused all the doubt, which the data then need not settle."""
+    ops, (size, count) = solution.ops, (scatter.matrix.shape[-1], solution.values.shape[-1])
+    if scatter.matrix.dtype == ops.wide or size <= ops.profile.largest_float64_eigh:
+        return False
+    is_coupled = estimate.pairs.coupling[..., :count] > _MOSTLY * solution.errors
+    return bool(ops.holds(solution.is_right | is_coupled))
 
 
 def _first_doubtful(solution: Solution, width: int) -> int:

@@ -28,6 +28,8 @@ class Goal(Tree):
     nulls: int = static(default=0)  # Components wanted beyond `count`, which can have none.
     # Whether to go on to dearer methods until the result is right, as `auto` does.
     may_change_method: bool = static(default=False)
+    # Whether the whole job is small enough for its scores to be promised exact.
+    is_exact: bool = static(default=True)
     needs_directions: bool = static(default=False)  # To about `tol` themselves, as a gradient does.
 
     @property

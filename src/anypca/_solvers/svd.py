@@ -18,8 +18,7 @@ _ROUNDINGS = 2
 
 
 def solve(operator: Centred, goal: Goal) -> Solution:
-    shape = operator.shape
-    if cost.is_wide(*shape[-2:]) and math.prod(shape) > EXACT_ENTRIES:
+    if cost.is_wide(*operator.shape[-2:]) and math.prod(operator.shape) > EXACT_ENTRIES:
         return gram.on_transpose(_solve_tall, operator, goal._replace(may_change_method=True))
     return _solve_tall(operator, goal)
 
