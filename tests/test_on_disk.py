@@ -258,6 +258,24 @@ def test_the_array_is_never_whole_in_memory(tmp_path, monkeypatch, kind, shape):
     assert peak < x.nbytes / 2
 
 
+@pytest.mark.parametrize("options", [{}, {"standardize": True, "center": np.ones(200)}])
+def test_a_wide_file_is_read_twice(store, options, monkeypatch):
+    x = np.random.default_rng(0).normal(size=(12, 200)) * np.arange(1, 201)
+    stored, read = store("hdf5", x), h5py.Dataset.__getitem__
+    sizes = []
+
+    def counted(self, index):
+        values = read(self, index)
+        sizes.append(values.size)
+        return values
+
+    monkeypatch.setattr(h5py.Dataset, "__getitem__", counted)
+    model = anypca.fit(stored, 3, **options)
+    assert max(sizes) < x.size
+    assert sum(sizes) == 2 * x.size
+    assert_contract(HOST, model, x, **options)
+
+
 def test_a_long_pass_shows_progress_on_a_terminal(monkeypatch):
     class Terminal(io.StringIO):
         def isatty(self):

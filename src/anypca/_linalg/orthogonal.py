@@ -5,12 +5,15 @@ a whole stack at once. The shifted form, which cannot fail, is from Fukaya and o
 Cholesky QR for computing the QR factorization of ill-conditioned matrices" (2020).
 """
 
+import functools
+
 from anypca._backend import Array, backend_of, step
 from anypca._linalg.basics import diagonal, nonzero, root, squared_norms
 
 _LEAST_SHIFT = 1e-13  # Above the rounding in a float64 product of unit rows.
 _LEAST_SQUARES = {4: 1e-60, 8: 1e-280}  # By bytes: a zero row gets a gain that the dtype can hold.
 _SHORTEST_SQUARE = 1e-24  # A shorter row's squares may have underflowed, so it counts as zero.
+_ROUNDINGS = 4  # In a cosine. Rows that are this near to orthogonal could not be made more so.
 _NEARLY_ORTHOGONAL = 0.25  # Cholesky QR is exact below this squared distance from the identity.
 # With this shift, a row keeps most of its length only if a tenth of it was new.
 _REVEALING_SHIFT, _MOSTLY_KEPT = 1e-3, 0.9
@@ -73,21 +76,36 @@ def _twice_cholesky_qr(rows: Array) -> Array:
 
 def orthonormalise(rows: Array) -> Array:
     """Orthonormal rows, each in the span of the given rows up to it, whatever their rank."""
-    cosines, gains, is_nearly_orthogonal = _overlaps(rows)
-    return backend_of(rows).if_all(
-        is_nearly_orthogonal, lambda: _mixed(rows, cosines, gains), lambda: _householder_qr(rows)
+    ops = backend_of(rows)
+    cosines, gains, is_orthogonal, is_nearly_orthogonal = _overlaps(rows)
+
+    def mended() -> Array:
+        mixed = functools.partial(_mixed, rows, cosines, gains)
+        return ops.if_all(is_nearly_orthogonal, mixed, lambda: _householder_qr(rows))
+
+    return ops.if_all(is_orthogonal, lambda: _scaled(rows, gains), mended)
+
+
+@step
+def _overlaps(rows: Array) -> tuple[Array, Array, Array, Array]:
+    """The cosines, the gains that give unit rows, and whether those are orthogonal, or nearly."""
+    ops = backend_of(rows)
+    xp, products = ops.xp, ops.gram(rows.mT)
+    squares = diagonal(products)[..., None, :]
+    gains = xp.where(squares > _SHORTEST_SQUARE, 1 / nonzero(root(squares)), 0.0)
+    cosines = products * gains * gains.mT
+    departures = (cosines - ops.eye(rows.shape[-2], rows.dtype)) ** 2
+    return (
+        cosines,
+        gains,
+        xp.max(departures, axis=(-2, -1)) <= (_ROUNDINGS * ops.epsilon(rows.dtype)) ** 2,
+        xp.sum(departures, axis=(-2, -1)) < _NEARLY_ORTHOGONAL,
     )
 
 
 @step
-def _overlaps(rows: Array) -> tuple[Array, Array, Array]:
-    ops = backend_of(rows)
-    products = ops.gram(rows.mT)
-    squares = diagonal(products)[..., None, :]
-    gains = ops.xp.where(squares > _SHORTEST_SQUARE, 1 / nonzero(root(squares)), 0.0)
-    cosines = products * gains * gains.mT
-    departure = cosines - ops.eye(rows.shape[-2], rows.dtype)
-    return cosines, gains, ops.xp.sum(departure**2, axis=(-2, -1)) < _NEARLY_ORTHOGONAL
+def _scaled(rows: Array, gains: Array) -> Array:
+    return rows * gains.mT
 
 
 @step

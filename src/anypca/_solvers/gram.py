@@ -36,9 +36,9 @@ def on_transpose(solver: Solver, operator: Centred, goal: Goal) -> Solution:
     mixed = goal._replace(tolerance=tolerance._replace(column_sizes=None))
     rough = _mapped_back(solver, operator, mixed)
 
-    is_right = _is_right(rough, tolerance, operator.ops.epsilon(operator.dtype))
+    epsilon = operator.ops.epsilon(operator.dtype)
 
-    def measured() -> Solution:
+    def measured(is_right: Array) -> Solution:
         count = rough.values.shape[-1]
         if _can_hold_all(operator, count):
             every = mixed.with_count(goal.rank)._replace(may_change_method=True)
@@ -56,9 +56,15 @@ def on_transpose(solver: Solver, operator: Centred, goal: Goal) -> Solution:
         is_enough = rough.is_right & (is_right | is_large)
         return rough._replace(values=better.values, vectors=better.vectors, is_right=is_enough)
 
-    return operator.ops.if_all(
-        is_right | ~rough.is_right, lambda: rough, lambda: measured().like(rough)
-    )
+    def judged() -> Solution:
+        is_right = _is_right(rough, tolerance, epsilon, has_floor=True)
+        return operator.ops.if_all(
+            is_right | ~rough.is_right, lambda: rough, lambda: measured(is_right).like(rough)
+        )
+
+    # The floors take a pass over the vectors, and are seldom needed.
+    is_plain = _is_right(rough, tolerance, epsilon, has_floor=False)
+    return operator.ops.if_all(is_plain, lambda: rough, judged)
 
 
 def _can_hold_all(operator: Centred, count: int) -> bool:
@@ -76,9 +82,12 @@ def _mapped_back(solver: Solver, operator: Centred, goal: Goal) -> Solution:
 
 
 @step
-def _is_right(solution: Solution, tolerance: Tolerance, epsilon: float) -> Array:
-    errors = solution.errors + (_ROUNDINGS * epsilon) ** 2 * solution.values[..., :1]
-    return errors <= tolerance.slack(solution.values, solution.vectors)
+def _is_right(solution: Solution, tolerance: Tolerance, epsilon: float, has_floor: bool) -> Array:
+    values = solution.values
+    errors = solution.errors + (_ROUNDINGS * epsilon) ** 2 * values[..., :1]
+    if has_floor:
+        return errors <= tolerance.slack(values, solution.vectors)
+    return errors <= tolerance.relative_slack(values)
 
 
 def _as_pairs(solution: Solution) -> Eigenpairs:
