@@ -7,13 +7,14 @@ from typing import Any
 import torch
 
 from anypca import _tuning
-from anypca._backend.portable import Array
+from anypca._backend.portable import PRODUCT_TERMS, Array
 from anypca._backend.torch import TorchBackend, is_plain
 
 _LARGE_PRODUCT = 2**22  # Multiplications past which a product's kernel matters more than its call.
 _NARROWEST_CONVOLUTION = 8
 _NARROWEST_WEIGHT_GRADIENT = 16
 _WIDEST_WEIGHT_GRADIENT = 512
+_WORTH_A_COPY = 96  # Columns of a product, for which an operand is made contiguous.
 _LARGEST_REUSED = 31 * _tuning.MEGABYTE
 _STRIP_ROWS = 128
 
@@ -122,6 +123,8 @@ class CpuBackend(TorchBackend):
         width, panel = a.shape[-1], int(self.profile.panel_width)
         if width < 2 * panel or a.ndim > 2 or not is_plain(a):
             return self.inner(a, a)
+        if len(a) > 2 * PRODUCT_TERMS:  # Its pieces would make a stack, which oneDNN is not given.
+            return self.reduce_blocks(self.gram, [a], PRODUCT_TERMS)
         is_convolved = self._suits_onednn(a.mT, a)
         if is_convolved and a.stride(1) == 1 and width < 4 * panel:  # The copy would not pay.
             return self.inner(a, a)
@@ -140,6 +143,7 @@ class CpuBackend(TorchBackend):
             and a.ndim == b.ndim == 2
             and a.numel() * b.shape[1] >= _LARGE_PRODUCT
             and min(*a.shape, b.shape[1]) >= _NARROWEST_CONVOLUTION
+            and (b.shape[1] >= _WORTH_A_COPY or a.is_contiguous() or a.mT.is_contiguous())
             and a.dtype == torch.float32
             and torch.backends.mkldnn.enabled
             and torch.backends.mkldnn.conv.fp32_precision in ("none", "ieee")

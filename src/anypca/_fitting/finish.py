@@ -13,6 +13,8 @@ from anypca._model.model import Model, gradient_placeholders
 from anypca._model.spectrum import solver_code
 from anypca._solvers.problem import Solution
 
+_FEWEST_ROWS = 64  # Vectors may lie in columns, and a block of fewer would be read in slivers.
+
 
 def finish(solution: Solution, centring: Centring, method: str, plan: Plan) -> Model:
     if plan.request.fraction is None and solution.vectors.shape[-2] < plan.n_components:
@@ -68,7 +70,7 @@ def _arrays(solution: Solution, centring: Centring) -> dict[str, Array]:
 def leading_signs(vectors: Array) -> Array:
     """The sign of each row's largest entry. Among entries that tie within rounding, the first."""
     ops = backend_of(vectors)
-    rows = ops.block_rows(row_bytes(vectors, vectors.dtype))
+    rows = ops.block_rows(row_bytes(vectors, vectors.dtype), _FEWEST_ROWS)
     return ops.map_blocks(_leading_signs, [ops.stop_gradient(vectors)], rows)
 
 
