@@ -76,6 +76,7 @@ JAX_CPU = Profile(
     scatter_cost=1.7,
     thin_cost=7.0,
     entry_cost=150.0,
+    step_cost=1.5e9,  # Iterating takes a dozen more programs, which a small saving would not repay.
 )
 
 # The figures for a GPU come from published rates, and have not been measured.

@@ -33,13 +33,13 @@ def fit_source(source: Source, plan: Plan, refuse: Refusal, is_traced: bool = Fa
 def prepare(
     source: Source, plan: Plan, refuse: Refusal, is_traced: bool
 ) -> tuple[Centred, Centring, str]:
-    """Choose a method, and take the first pass. For a direct method, that also forms its matrix."""
+    """Choose a method, and take the first pass. Where it pays, that forms XᵀX or XXᵀ too."""
     method = plan.request.solver
     if method == "auto":
         can_loop = source.ops.loops_when_traced or not is_traced
         method = choice.first_method(source, plan.goal, can_loop)
     precision = covariance.precisions(source, plan.goal)[0]
-    if method == "gram" and source.has_columns:
+    if method == "gram" and source.has_columns and source.read_cost:
         options = plan.center, plan.standardize, plan.request.ddof
         statistics, gram = statistics_and_gram(source, precision, *options)
     else:
