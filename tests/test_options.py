@@ -42,6 +42,16 @@ def test_a_constant_column_gets_scale_one(lib):
     lib.assert_close(model.total_variance, 11)
 
 
+@pytest.mark.x64
+@pytest.mark.usefixtures("both_routes")
+def test_constant_columns_of_any_value_gain_no_variance(lib):
+    constants = np.random.default_rng(0).uniform(0, 5000, 40).round(1)
+    x = np.hstack([np.tile(constants, (182, 1)), X[:182, :3]])
+    model = anypca.fit(lib(x), 4, standardize=True)
+    assert (lib.read(model.scale)[:40] == 1).all()
+    assert float(model.total_variance) == pytest.approx(3, rel=1e-5)
+
+
 @pytest.mark.usefixtures("both_routes")
 def test_standardising_columns_of_any_size(lib):
     x = (X * np.logspace(-20, 20, 12)).astype(lib.dtype)

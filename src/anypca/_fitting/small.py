@@ -126,20 +126,27 @@ def _fit(x: Array, job: _Job) -> tuple[dict[str, Array], Array]:
 
 def _centred(x: Array, job: _Job) -> tuple[Array, Array, Array]:
     """The centred rows in float64, and their mean as two floats of the model's dtype."""
-    ops, n = backend_of(x), x.shape[0]
+    ops = backend_of(x)
     wide = ops.cast(x, ops.wide)
     if not job.center:
         zeros = ops.xp.zeros_like(wide[0, :])
         return wide, zeros, zeros
-    mean = ops.column_sums(wide)[0, :] / n
+    mean = _mean(wide)
     if job.dtype != ops.wide:
         wide -= mean
         return wide, *split_at_float32(mean)
     # With no digits to spare, the mean's own rounding takes a second round.
     matrix = subtract(x, mean)
-    rest = ops.column_sums(matrix)[0, :] / n
+    rest = _mean(matrix)
     matrix -= rest
     return matrix, *two_floats(mean, rest)
+
+
+def _mean(matrix: Array) -> Array:
+    """Exact for a constant column of few digits, even where a compiler divides by multiplying."""
+    ops, n, first = backend_of(matrix), matrix.shape[0], matrix[0, :]
+    sums = ops.column_sums(matrix)[0, :]
+    return ops.xp.where(sums == n * first, first, sums / n)
 
 
 def _is_in_range(squares: Array) -> Array:
