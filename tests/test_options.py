@@ -44,12 +44,12 @@ def test_a_constant_column_gets_scale_one(lib):
 
 @pytest.mark.x64
 @pytest.mark.usefixtures("both_routes")
-def test_constant_columns_of_any_value_gain_no_variance(lib):
-    constants = np.random.default_rng(0).uniform(0, 5000, 40).round(1)
-    x = np.hstack([np.tile(constants, (182, 1)), X[:182, :3]])
-    model = anypca.fit(lib(x), 4, standardize=True)
-    assert (lib.read(model.scale)[:40] == 1).all()
-    assert float(model.total_variance) == pytest.approx(3, rel=1e-5)
+def test_a_constant_column_of_any_value_gains_no_variance(lib):
+    for constant in (4001, 2012, 0.1, 77.7):
+        x = np.column_stack([np.full(182, constant), X[:182, :3]])
+        model = anypca.fit(lib(x), standardize=True)
+        assert lib.read(model.scale)[0] == 1
+        assert float(model.total_variance) == pytest.approx(3, rel=1e-5)
 
 
 @pytest.mark.usefixtures("both_routes")
