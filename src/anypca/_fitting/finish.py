@@ -7,7 +7,7 @@ from anypca._contract import default_tol
 from anypca._data.centring import Centring
 from anypca._data.rows import row_bytes
 from anypca._fitting.plan import Plan
-from anypca._linalg.basics import nonzero, root
+from anypca._linalg.basics import nonzero, padded, root
 from anypca._linalg.orthogonal import extend_basis
 from anypca._model.model import Model, gradient_placeholders
 from anypca._model.spectrum import solver_code
@@ -49,7 +49,7 @@ def model_of(arrays: dict[str, Array], method: str, plan: Plan) -> Model:
 def _arrays(solution: Solution, centring: Centring) -> dict[str, Array]:
     ops, dtype, count = solution.ops, centring.mean.dtype, solution.vectors.shape[-2]
     vectors = ops.cast(solution.vectors, dtype)
-    roots = _padded(ops.cast(root(solution.values), dtype), count)
+    roots = padded(ops.cast(root(solution.values), dtype), count)
     norm = (centring.size * centring.count**0.5)[..., 0]
     # Under tracing a NaN in the data cannot raise, so it is spread to the whole result.
     signs = leading_signs(vectors) + 0 * ops.stop_gradient(centring.size)
@@ -79,11 +79,3 @@ def _leading_signs(vectors: Array) -> Array:
     xp, sizes = ops.xp, abs(vectors)
     level = xp.max(sizes, axis=-1, keepdims=True) * (1 - default_tol(ops.epsilon(vectors.dtype)))
     return 1 - 2 * ops.cast(ops.first_where(sizes >= level, vectors) < 0, vectors.dtype)
-
-
-def _padded(a: Array, width: int) -> Array:
-    if a.shape[-1] == width:
-        return a
-    ops = backend_of(a)
-    zeros = ops.xp.zeros((*a.shape[:-1], width - a.shape[-1]), dtype=a.dtype, device=ops.device)
-    return ops.xp.concat([a, zeros], axis=-1)

@@ -48,3 +48,12 @@ def squared_norms(rows: Array) -> Array:
 
 def unit_rows(rows: Array) -> Array:
     return rows / nonzero(root(squared_norms(rows)))[..., None]
+
+
+def padded(a: Array, width: int) -> Array:
+    """`a` with zeros added to its last axis."""
+    if a.shape[-1] == width:
+        return a
+    ops = backend_of(a)
+    zeros = ops.xp.zeros((*a.shape[:-1], width - a.shape[-1]), dtype=a.dtype, device=ops.device)
+    return ops.xp.concat([a, zeros], axis=-1)

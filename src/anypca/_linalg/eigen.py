@@ -42,8 +42,9 @@ def _descending(matrix: Array) -> tuple[Array, Array]:
 def squared_svd(factor: Array) -> tuple[Array, Array]:
     """The eigenpairs of factorᵀ·factor, found without forming it."""
     ops = backend_of(factor)
-    _, roots, vectors = ops.factorise("svd", ops.cast(factor, ops.wide), full_matrices=False)
-    return roots**2, vectors
+    # By way of the transpose, less of the large directions is left in the small ones.
+    vectors, roots, _ = ops.factorise("svd", ops.cast(factor, ops.wide).mT, full_matrices=False)
+    return roots**2, vectors.mT
 
 
 @step

@@ -204,20 +204,24 @@ def measure_all(operator: Centred, pairs: Eigenpairs, goal: Goal) -> Solution:
         again = functools.partial(_measured, operator, state[0], 0, goal)
         return operator.ops.if_all(state[1].is_right, lambda: state, again)
 
-    return operator.ops.repeat(advance, (estimate, unsolved), _ROUNDS)[1]
+    estimate, solution = operator.ops.repeat(advance, (estimate, unsolved), _ROUNDS)
+    if operator.ops.is_traced(solution.values):  # Then every round has had the best solver.
+        return solution
+    return solution.or_else(lambda: _measured(operator, estimate, 0, goal, is_last=True)[1])
 
 
 def _measured(
-    operator: Centred, estimate: _Estimate, first: int, goal: Goal
+    operator: Centred, estimate: _Estimate, first: int, goal: Goal, is_last: bool = False
 ) -> tuple[_Estimate, Solution]:
     """With the pairs from `first` on replaced by the best ones in their span."""
     ops = operator.ops
     basis = ops.cast(estimate.pairs.vectors[..., first:, :], operator.dtype)
-    return ops.in_float64(_rayleigh_ritz, estimate, basis, operator.projected_scatter(basis), goal)
+    projected = operator.projected_scatter(basis)
+    return ops.in_float64(_rayleigh_ritz, estimate, basis, projected, goal, is_last)
 
 
 def _rayleigh_ritz(
-    estimate: _Estimate, basis: Array, projected: Array, goal: Goal
+    estimate: _Estimate, basis: Array, projected: Array, goal: Goal, is_last: bool
 ) -> tuple[_Estimate, Solution]:
     ops, first = backend_of(basis), estimate.pairs.values.shape[-1] - basis.shape[-2]
     xp, epsilon, kept = ops.xp, ops.epsilon(basis.dtype), estimate.pairs.first(first)
@@ -226,12 +230,13 @@ def _rayleigh_ritz(
         vectors = ops.matmul(ops.cast(small.vectors, basis.dtype), basis)
         values = xp.concat([ops.cast(kept.values, ops.wide), small.values], axis=-1)
         vectors = xp.concat([ops.cast(a, ops.wide) for a in (kept.vectors, vectors)], axis=-2)
-        # Rounding in the scores, and in their product.
-        reach = goal.tolerance.reach(values, vectors) + 0 * values
-        scores = _SCORE_ROUNDINGS * epsilon * reach[..., first:]
-        sizes = xp.sum(
-            small.vectors**2 * ops.cast(diagonal(projected), ops.wide)[..., None, :], axis=-1
+        # Rounding in the scores, and in their product. It follows the rows that were measured.
+        shares = small.vectors**2
+        reach = goal.tolerance.reach(values, ops.cast(basis, ops.wide)) + 0 * small.values
+        scores = (
+            _SCORE_ROUNDINGS * epsilon * root(xp.sum(shares * reach[..., None, :] ** 2, axis=-1))
         )
+        sizes = xp.sum(shares * ops.cast(diagonal(projected), ops.wide)[..., None, :], axis=-1)
         errors = small.errors + scores * (2 * root(small.values) + scores)
         errors += _PRODUCT_ROUNDINGS * epsilon * sizes
         if first:  # A value that has risen past one that was not measured is that much in doubt.
@@ -243,7 +248,7 @@ def _rayleigh_ritz(
         result = estimate._replace(pairs=pairs)
         return result, result.judged(goal, first)
 
-    if ops.is_traced(projected):
+    if is_last or ops.is_traced(projected):
         return by(graded_eigenpairs(projected))
     # Each of these costs several times the one before, and resolves smaller values.
     solvers = [all_eigenpairs, float64_eigenpairs, graded_eigenpairs]

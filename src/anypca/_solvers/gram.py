@@ -10,9 +10,10 @@ from collections.abc import Callable
 from anypca._backend import Array, step
 from anypca._contract import Tolerance
 from anypca._data.operator import Centred
+from anypca._linalg.basics import padded
 from anypca._linalg.eigen import Eigenpairs
 from anypca._linalg.krylov import VERY_SMALL
-from anypca._linalg.orthogonal import orthonormalise
+from anypca._linalg.orthogonal import extend_basis, orthonormalise
 from anypca._solvers import covariance
 from anypca._solvers.problem import Goal, Solution
 
@@ -41,9 +42,11 @@ def on_transpose(solver: Solver, operator: Centred, goal: Goal) -> Solution:
     def measured(is_right: Array) -> Solution:
         count = rough.values.shape[-1]
         if _can_hold_all(operator, count):
-            every = mixed.with_count(goal.rank)._replace(may_change_method=True)
+            every = mixed._replace(count=goal.rank, fraction=None, may_change_method=True)
             whole = _mapped_back(covariance.solve, operator, every)
-            return covariance.measure_all(operator, _as_pairs(whole), goal)
+            return covariance.measure_all(
+                operator, _as_pairs(whole), goal.with_nulls(operator.shape[-1])
+            )
         basis = rough
         if goal.may_change_method:
             lowest = mixed.tolerance._replace(floor=tolerance.floor * tolerance.lowest)
@@ -78,7 +81,21 @@ def _mapped_back(solver: Solver, operator: Centred, goal: Goal) -> Solution:
     ops, transposed = operator.ops, operator.transposed()
     solution = solver(transposed, goal)
     vectors = orthonormalise(transposed.scores(ops.cast(solution.vectors, operator.dtype)).mT)
-    return solution._replace(vectors=vectors)
+    return _with_nulls(solution._replace(vectors=vectors), goal)
+
+
+def _with_nulls(solution: Solution, goal: Goal) -> Solution:
+    """With the directions that are wanted beyond the rank, so that they are judged too."""
+    xp, count = solution.ops.xp, goal.count + goal.nulls
+    if not goal.nulls or solution.values.shape[-1] >= count:
+        return solution
+    values = padded(solution.values, count)
+    return solution._replace(
+        values=values,
+        vectors=extend_basis(solution.vectors, count, goal.seed),
+        errors=padded(solution.errors, count),
+        is_right=xp.concat([solution.is_right, values[..., goal.count :] == 0], axis=-1),
+    )
 
 
 @step
