@@ -1,8 +1,8 @@
 """Data so small that the number of calls matters more than the arithmetic.
 
 It is fitted whole and in float64, as the textbook does it. The rounding then has a bound that takes
-no work to find (Higham, "Accuracy and stability of numerical algorithms", 2002). Where that bound
-is not enough, tiny data gets an SVD, and the rest goes through the pipeline after all.
+no work to find: a sum of n products is off by at most n roundings of its terms' sizes. Where that
+bound is not enough, tiny data gets an SVD, and the rest goes through the pipeline after all.
 """
 
 import dataclasses
