@@ -12,11 +12,12 @@ import math
 
 from anypca._backend import Array, backend_of, step
 from anypca._data.accumulator import crowding
-from anypca._linalg.basics import nonzero, root
+from anypca._linalg.basics import squared_norms
 from anypca._linalg.eigen import Eigenpairs
 
 # The levels tried for a bound on the rounding outside: the largest, times powers of this.
 _LEVEL_RATIO, _LEVELS = 1 / 8, 12
+_LEAST_NOISE = 1e-100  # Below every floor. It keeps a coupling from being 0.
 
 
 @step
@@ -33,29 +34,31 @@ def with_rounding(
     if first_measured < width:
         noise = noise + pairs.coupling
 
-    gaps = values[..., None] - values[..., None, :]
-    shifts = _shift(noise[..., None] * noise[..., None, :], abs(gaps))
+    roots = xp.sqrt(noise + _LEAST_NOISE)
+    gaps = abs(values[..., None] - values[..., None, :])
+    shifts = _shift(roots[..., None] * roots[..., None, :], gaps)
     if first_measured < width:
         shifts = xp.where(is_measured[:, None] & is_measured, 0.0, shifts)
-    errors = pairs.errors + root(xp.sum(shifts**2, axis=-1))
+    errors = pairs.errors + xp.sqrt(squared_norms(shifts))
 
     if width < size:
         beyond = crowding(size - width) * (
             _rounding_outside(pairs.vectors, rounding) + pairs.coupling[..., -1:]
         )
         clearance = values - edge
-        errors = errors + _shift(math.sqrt(size - width) * noise * beyond, clearance)
+        coupling = roots * xp.sqrt(math.sqrt(size - width) * beyond + _LEAST_NOISE)
+        errors = errors + _shift(coupling, clearance)
         errors = xp.maximum(errors, beyond - clearance)
     else:
         # Measured last of all, a value is too high if anything, and a variance is not negative.
         errors = xp.where(is_measured, xp.minimum(errors, values + pairs.errors), errors)
-    overtaken = xp.where(places[:, None] <= places, errors[..., None, :] - gaps, 0.0)
-    return pairs._replace(errors=xp.max(overtaken, axis=-1))
+    # The most that a value may be is the most that it, or any below it, may be.
+    highest = xp.where(places[:, None] <= places, (values + errors)[..., None, :], 0.0)
+    return pairs._replace(errors=xp.maximum(errors, xp.max(highest, axis=-1) - values))
 
 
-def _shift(squared_coupling: Array, gap: Array) -> Array:
-    xp = backend_of(gap).xp
-    return squared_coupling / nonzero(xp.maximum(gap, xp.sqrt(squared_coupling)))
+def _shift(coupling: Array, gap: Array) -> Array:
+    return coupling * (coupling / backend_of(gap).xp.maximum(gap, coupling))
 
 
 def outside_shares(vectors: Array) -> Array:
