@@ -5,6 +5,7 @@ import threading
 import time
 import tracemalloc
 
+import backends
 import numpy as np
 import pytest
 from oracle import assert_contract, centred, planted, reference
@@ -208,6 +209,40 @@ def test_weights_give_sparse_data_no_false_variance(seed):
     assert anypca.fit(sparse.csr_array(x), weights=weights, standardize=True).scale[2] == 1
     total = anypca.moments(sparse.csr_array(x), weights=weights)
     assert total.fit("mle").n_components == total.fit("mle", standardize=True).n_components == 2
+
+
+@pytest.mark.parametrize(("n", "levels"), [(5000, 3), (30_000, 3), (4000, 10), (500, 30)])
+def test_one_hot_columns_have_a_null_direction(lib, n, levels):
+    for seed in range(5):
+        x = np.eye(levels)[np.random.default_rng(seed).integers(0, levels, n)]
+        assert_contract(lib, anypca.fit(lib(x)), x)
+
+
+@pytest.mark.usefixtures("both_routes")
+def test_small_negative_integers_gain_no_variance():
+    x = np.random.default_rng(0).integers(-3, 4, (300, 2)) @ [[1, 0, 1], [0, 1, 1]]
+    assert_contract(backends.load("numpy", np.float64), anypca.fit(x), x)
+
+
+@pytest.mark.only("jax")
+def test_a_fit_under_the_switches_for_debugging(lib):
+    import jax
+
+    x = np.array([[0, 5, 2], [3, 0, 2], [9, 7, 2], [4, 4, 2]])
+    for switch in (jax.disable_jit, jax.debug_nans):
+        for standardize in (False, True):
+            with switch(True):
+                model = anypca.fit(lib(x, np.int32), 1, standardize=standardize)
+            assert_contract(lib, model, x, standardize=standardize)
+
+
+def test_a_nan_in_a_large_batch_is_found_at_once(lib):
+    good = np.random.default_rng(0).normal(size=(256, 64))
+    bad = good.copy()
+    bad[5, 3] = np.nan
+    with pytest.raises(ValueError, match=r"batch 3.*row 5, column 3") as caught:
+        anypca.fit_stream(map(lib, [good, good, good, bad, good]), 2)
+    assert caught.value.moments.n_samples == 768
 
 
 def test_a_stream_of_two_precisions_gains_no_component():

@@ -172,6 +172,44 @@ def test_a_function_of_jax_gets_float64_and_keeps_its_gradient(lib, is_jitted):
     assert float(slope) == pytest.approx(float(value) / 4, rel=1e-4)
 
 
+@pytest.mark.single
+@pytest.mark.only("jax")
+def test_a_function_of_jax_keeps_float64_under_vmap_and_for_numpy_rows(lib):
+    import jax
+
+    def linear(a, b):
+        return jax.numpy.dot(a, b.T)
+
+    x = single(NOISE[:100] + 1000)
+    expected, scores = anypca.fit_transform(x, 3)
+    fit = jax.vmap(jax.jit(lambda x: anypca.fit_kernel(x, 3, kernel=linear).explained_variance))
+    variances = lib.read(fit(lib([x, 2 * x])))
+    assert variances == pytest.approx(np.outer([1, 4], expected.explained_variance), rel=1e-4)
+    model = anypca.fit_kernel(lib(x), 3, kernel=linear)
+    np.testing.assert_allclose(abs(model.transform(x.astype(np.float32))), abs(scores), atol=1e-3)
+
+
+@pytest.mark.single
+@pytest.mark.only("jax")
+@pytest.mark.filterwarnings("ignore::anypca.AccuracyWarning")  # It has only eight features.
+@pytest.mark.parametrize("is_jitted", [False, True])
+def test_a_function_that_draws_its_features_stays_the_same_kernel(lib, is_jitted):
+    import jax
+
+    def features(rows):
+        return jax.numpy.cos(rows @ jax.random.normal(jax.random.key(0), (5, 8)))
+
+    def fit(x):
+        model = anypca.fit_kernel(x, 12, kernel=lambda a, b: features(a) @ features(b).T)
+        return model.explained_variance[:8]
+
+    x = lib(NOISE[:100])
+    lib.assert_close(
+        (jax.jit(fit) if is_jitted else fit)(x),
+        anypca.fit(lib.read(features(x))).explained_variance,
+    )
+
+
 def test_the_last_bit_of_a_score_does_not_move_its_pre_image():
     model = anypca.fit_kernel(everyday(200, 5).astype(np.float32), 3, gamma=0.05)
     points = model.inverse_transform(model.scores)

@@ -1,4 +1,4 @@
-"""Every speed constant: one profile for each kind of device. None of them bears on accuracy.
+"""Every speed constant: one profile for each kind of device.
 
 Costs are in operations of a large float32 product, so they rank methods on any machine of a kind.
 """
@@ -18,6 +18,8 @@ class Profile:
     most_block_bytes: int = 48 * MEGABYTE
     # Enough rows for a quick thin product, yet still in cache for a second one.
     product_rows: int = 256
+    # A QR takes pieces of this many rows. A CPU sums in order, so longer ones would round more.
+    triangle_rows: int = 128
     # A kernel's diagonal comes from square blocks of this many rows.
     diagonal_rows: int = 128
     # The fewest rows in a block of a sparse matrix.
@@ -83,6 +85,7 @@ JAX_CPU = Profile(
 GPU = Profile(
     block_bytes=256 * MEGABYTE,
     most_block_bytes=256 * MEGABYTE,
+    triangle_rows=4096,
     diagonal_rows=2048,
     sparse_rows=2**20,
     stack_entries=float("inf"),

@@ -200,7 +200,8 @@ class JaxBackend(Backend):
     def hoisted(
         self, function: Callable[..., Array], *examples: Array
     ) -> tuple[Callable[..., Array], tuple[Array, ...]]:
-        return _Hoisted(function), tuple(_closure_of(function, examples)[1])
+        opened = _Opened(function, is_single=not jax.config.jax_enable_x64)
+        return opened, tuple(_closure_of(function, examples)[1])
 
     def self_adjoint(
         self, function: Callable[[T, Array], Array], constants: T, rows: Array
@@ -295,12 +296,24 @@ class JaxBackend(Backend):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Hoisted:
-    """A function of two arrays, which is given what it closes over. It may be given float64."""
+class _Opened:
+    """A function of two arrays that is given what it closes over, in `closure_convert`'s order."""
 
     function: Callable[..., Array]
+    is_single: bool  # Whether float64 is off, but for `in_float64`.
 
     def __call__(self, a: Array, b: Array, *parameters: Array) -> Array:
+        if not (self.is_single and a.dtype == jnp.float64 and isinstance(a, jax.core.Tracer)):
+            return self._evaluate(a, b, *parameters)
+        # It will be lowered, and perhaps batched, when float64 is off again. Not every operation
+        # survives the first, so that is tried now. A loop keeps them all from the second.
+        shapes = (jax.ShapeDtypeStruct(m.shape, m.dtype) for m in (a, b, *parameters))
+        traced = jax.jit(self._evaluate).trace(*shapes)
+        with jax.enable_x64(False):
+            traced.lower()
+        return jax.custom_batching.sequential_vmap(self._evaluate)(a, b, *parameters)
+
+    def _evaluate(self, a: Array, b: Array, *parameters: Array) -> Array:
         with jax.enable_x64(jax.config.jax_enable_x64 or a.dtype == jnp.float64):
             pair = jnp.asarray(a), jnp.asarray(b)
             pure, closed = _closure_of(self.function, pair)

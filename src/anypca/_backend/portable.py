@@ -184,8 +184,9 @@ class Backend:
         host = self.host
 
         def move(a: Array, source: Backend, target: Backend, dtype: DType) -> Array:
-            is_float = source.is_float(a.dtype)
-            return target.adopt(a, source, dtype if is_float else target.xp.bool)
+            if not source.is_float(a.dtype):
+                dtype = target.xp.int64 if source.is_integer(a.dtype) else target.xp.bool
+            return target.adopt(a, source, dtype)
 
         def to_host(a: Array) -> Array:
             is_single = a.dtype == self.xp.float32
@@ -508,7 +509,7 @@ class Backend:
     def triangle(self, a: Array) -> Array:
         """The R of a QR factorisation, accurate however many rows there are."""
         *stack, n, width = a.shape
-        rows = max(PRODUCT_TERMS, 4 * width)
+        rows = max(self.profile.triangle_rows, 4 * width)
         if n <= 2 * rows:
             return self._triangle(a)
         pieces, rest = self._pieces(a, rows)

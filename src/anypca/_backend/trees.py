@@ -42,9 +42,11 @@ class Tree:
 
 
 def map_arrays(function: Callable[[Any], Any], tree: T) -> T:
-    """A copy of a tree, tuple or array with `function` applied to every array in it."""
+    """A copy of a tree, tuple, dict or array with `function` applied to every array in it."""
     if isinstance(tree, Tree):
         return tree._replace(**{key: map_arrays(function, v) for key, v in vars(tree).items()})
     if isinstance(tree, tuple):
         return tuple(map_arrays(function, item) for item in tree)  # type: ignore[return-value]
+    if isinstance(tree, dict):
+        return {key: map_arrays(function, v) for key, v in tree.items()}  # type: ignore[return-value]
     return function(tree) if is_array(tree) else tree

@@ -109,13 +109,20 @@ def subtract(x: Any, origin: Array) -> Any:
     if isinstance(x, Csr):
         if not is_long or ops.holds(origin == 0):
             return x.astype(dtype) - origin
-        low = x.data & _LOW_BITS
-        high = x.with_data(ops.cast(x.data ^ low, dtype))
-        return (high - origin) + x.with_data(ops.cast(low, dtype))
+        high, low = map(x.with_data, _high_and_low(x.data, dtype))
+        return (high - origin) + low
     if not is_long:
         return ops.subtract(x, origin)
-    low = x & _LOW_BITS
-    return (ops.cast(x ^ low, dtype) - origin) + ops.cast(low, dtype)
+    high, low = _high_and_low(x, dtype)
+    return (high - origin) + low
+
+
+def _high_and_low(integers: Array, dtype: DType) -> tuple[Array, Array]:
+    """Two floats that add up to each integer. Both have its sign, so that they do not cancel."""
+    ops, low = backend_of(integers), integers & _LOW_BITS
+    high, low = ops.cast(integers ^ low, dtype), ops.cast(low, dtype)
+    carry = (_LOW_BITS + 1) * ops.cast(high < 0, dtype)
+    return high + carry, low - carry
 
 
 def shifted(x: Any, shift: Array, unit: Array | None, weights: Array | None) -> Any:

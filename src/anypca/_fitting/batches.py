@@ -43,16 +43,16 @@ class Batch:
         if not self.used or not ops.is_float(x.dtype):
             return self
         with ops.session():
-            if isinstance(x, Csr) or not ops.holds(_has_finite_range(x)):
+            if isinstance(x, Csr) or not ops.holds(_is_finite(x)):
                 self.refuse_non_finite()
         return self
 
 
 @step
-def _has_finite_range(x: Array) -> Array:
+def _is_finite(x: Array) -> Array:
     # A sum would go to BLAS, and leave its threads spinning beside those that reduce the batches.
     xp = backend_of(x).xp
-    return xp.isfinite(xp.max(x)) & xp.isfinite(xp.min(x))
+    return xp.all(xp.isfinite(x))
 
 
 def read_batch(

@@ -40,7 +40,8 @@ def _fit_plainly(rows: Rows, plan: Plan, refuse: Refusal) -> Model:
         return fit_source(rows, plan, refuse, is_traced)
     if len(rows.shape) > 2 and math.prod(rows.shape) > ops.profile.stack_entries:
         return _fit_in_parts(rows, plan, refuse)
-    return fit_small(rows, plan) or fit_source(rows, plan, refuse)
+    model = fit_small(rows, plan)
+    return fit_source(rows, plan, refuse) if model is None else model
 
 
 def _fit_in_parts(rows: Rows, plan: Plan, refuse: Refusal) -> Model:

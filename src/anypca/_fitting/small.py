@@ -6,7 +6,6 @@ bound is not enough, tiny data gets an SVD, and the rest goes through the pipeli
 """
 
 import dataclasses
-import math
 
 from anypca import _tuning
 from anypca._backend import Array, DType, backend_of, step
@@ -14,7 +13,7 @@ from anypca._contract import FLOAT64_EPSILON
 from anypca._data.rows import Rows, subtract
 from anypca._fitting.finish import leading_signs, model_of
 from anypca._fitting.plan import Plan
-from anypca._linalg.basics import diagonal, root, split_at_float32, two_floats
+from anypca._linalg.basics import diagonal, nonzero, root, split_at_float32, two_floats
 from anypca._linalg.eigen import LAPACK_ERROR, eigh, squared_svd, sunk
 from anypca._model.model import Model, gradient_placeholders
 
@@ -94,15 +93,16 @@ def _fit(x: Array, job: _Job) -> tuple[dict[str, Array], Array]:
     ops, (n, d), count = backend_of(x), x.shape, job.count
     xp = ops.xp
     matrix, mean, remainder = _centred(x, job)
-    scale = xp.ones_like(mean)
+    scale, is_right = xp.ones_like(mean), True
     if job.standardize:
         squares = ops.column_dots(matrix, matrix)[0, :]
-        scale = xp.where(_is_in_range(squares), xp.sqrt(squares / (n - job.ddof)), math.nan)
+        is_right = xp.all(_is_in_range(squares))
+        scale = nonzero(xp.sqrt(squares / (n - job.ddof)))
         matrix = matrix / scale
 
     values, vectors, squares = _SOLVERS[job.method](matrix, count)
     total = xp.sum(squares)
-    is_right = _is_in_range(total)
+    is_right = _is_in_range(total) & is_right
     if job.method != "svd":
         # The first value that is not kept is judged too, for the sake of the leftover.
         least = xp.min(abs(values[: min(count + 1, job.rank)]))
@@ -110,12 +110,12 @@ def _fit(x: Array, job: _Job) -> tuple[dict[str, Array], Array]:
         is_right = is_right & (least > error / job.tol * total)
 
     roots = root(values)
-    sizes = xp.sqrt(squares + n * (mean / scale) ** 2) / roots[0]
+    sizes = xp.sqrt(squares + n * (mean / scale) ** 2) / nonzero(roots[0])
     arrays = {
         "components": leading_signs(vectors) * vectors,
         "singular_values": roots[:count],
-        "total_norm": xp.sqrt(total),
-        "leftover_norm": xp.sqrt(xp.sum(roots[count : job.rank] ** 2)),
+        "total_norm": xp.sqrt(total)[...],
+        "leftover_norm": xp.sqrt(xp.sum(roots[count : job.rank] ** 2))[...],
         "column_sizes": xp.where(squares > 0, sizes, 1.0),
         "mean": mean,
         "mean_remainder": remainder,
@@ -129,8 +129,7 @@ def _centred(x: Array, job: _Job) -> tuple[Array, Array, Array]:
     ops = backend_of(x)
     wide = ops.cast(x, ops.wide)
     if not job.center:
-        zeros = ops.xp.zeros_like(wide[0, :])
-        return wide, zeros, zeros
+        return wide, ops.xp.zeros_like(wide[0, :]), ops.xp.zeros_like(wide[0, :])
     mean = _mean(wide)
     if job.dtype != ops.wide:
         wide -= mean
@@ -166,7 +165,7 @@ def _covariance(matrix: Array, count: int) -> tuple[Array, Array, Array]:
 def _gram(matrix: Array, count: int) -> tuple[Array, Array, Array]:
     ops = backend_of(matrix)
     values, left = eigh(ops.finite(ops.gram(matrix.mT)))
-    vectors = ops.matmul(left[:count, :] / root(values[:count, None]), matrix)
+    vectors = ops.matmul(left[:count, :] / nonzero(root(values[:count, None])), matrix)
     return values, vectors, ops.column_dots(matrix, matrix)[0, :]
 
 

@@ -3,8 +3,9 @@
 import dataclasses
 import math
 from collections.abc import Callable
+from typing import Any
 
-from anypca._backend import Array, Backend, DType, Tree, backend_of, static, step
+from anypca._backend import Array, Backend, DType, Tree, backend_of, is_array, static, step
 from anypca._contract import default_tol
 from anypca._linalg.basics import diagonal, length, nonzero, squared_norms
 
@@ -57,7 +58,7 @@ class Kernel(Tree):
             return self
         row = self.ops.cast(x[:1, :], self.unit.dtype)
         function, parameters = self.ops.hoisted(self.function, row, row)
-        return _Hoisted(**vars(self), parameters=parameters)._replace(function=function)
+        return _WithParameters(**vars(self), parameters=parameters)._replace(function=function)
 
     def with_function(self, function: str | Callable[[Array, Array], Array]) -> "Kernel":
         """The inverse of `hoisted`."""
@@ -130,7 +131,14 @@ class Kernel(Tree):
         return self.ops.cast(matrix, rows.dtype)
 
     def users_matrix(self, block: Array, rows: Array) -> Array:
-        return self.function(block, rows)  # type: ignore[operator]
+        function: Any = self.function
+        matrix = function(block, rows)
+        if not is_array(matrix) or backend_of(matrix) is self.ops or matrix.dtype == rows.dtype:
+            return matrix
+        # It works in another library, which may have to be told to keep float64.
+        other = backend_of(matrix)
+        function, parameters = other.hoisted(function, block, rows)
+        return function(block, rows, *parameters)
 
     def _rbf(self, rows: Array) -> OfBlock:
         """By one product where that keeps enough digits, and by differences where it does not."""
@@ -167,7 +175,7 @@ class Kernel(Tree):
         return lambda block: ops.exp(-ops.pairwise(block, rows, lambda gap: (gap / self.unit) ** 2))
 
 
-class _Hoisted(Kernel):
+class _WithParameters(Kernel):
     parameters: tuple[Array, ...]
 
     def users_matrix(self, block: Array, rows: Array) -> Array:

@@ -13,6 +13,8 @@ from anypca._data.statistics import Statistics
 from anypca._kernel.functions import Kernel
 from anypca._kernel.model import KernelModel, with_derivative_of
 
+_TRIED_ROWS, _AGREEMENT = 8, 1e-3
+
 # A fit in the precision of the kernel. It returns the model, and whether float32 is too coarse.
 Fit = Callable[[Kernel, Statistics, Array], tuple[KernelModel, Array]]
 
@@ -69,16 +71,22 @@ def _takes_float64(kernel: Kernel, x: Array) -> bool:
     ops = kernel.ops
     if not callable(kernel.function):
         return True
-    row = ops.stop_gradient(ops.cast(x[:1, :], kernel.unit.dtype))
+    rows = ops.cast(x[: min(x.shape[0], _TRIED_ROWS), :], kernel.unit.dtype)
+    kernel, rows = map_arrays(ops.stop_gradient, (kernel, rows))
 
-    def keeps_float64(kernel: Kernel, row: Array) -> bool:
-        row = kernel.ops.cast(row, kernel.ops.wide)
-        return kernel.users_matrix(row, row).dtype == row.dtype
+    def in_float64(kernel: Kernel, rows: Array) -> tuple[Array, bool]:
+        rows = kernel.ops.cast(rows, kernel.ops.wide)
+        matrix = kernel.users_matrix(rows, rows)
+        return matrix, matrix.dtype == rows.dtype
 
     try:
-        return ops.in_float64(keeps_float64, map_arrays(ops.stop_gradient, kernel), row)
+        wide, is_kept = ops.in_float64(in_float64, kernel, rows)
     except Exception:  # Each library has its own error for mixed dtypes or devices.
         return False
+    # One that draws random numbers would get others in float64, and so be another kernel.
+    narrow = kernel.against(rows)(rows)
+    is_same = abs(ops.cast(wide, narrow.dtype) - narrow) <= _AGREEMENT * ops.xp.max(abs(narrow))
+    return is_kept and ops.holds(is_same) is not False
 
 
 def _with_derivatives_of(rough: Any, precise: Any) -> Any:
