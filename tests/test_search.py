@@ -11,7 +11,7 @@ from anypca._linalg import chebyshev, krylov
 from anypca._solvers import covariance
 
 LONGER = 100
-ONCE_MISSED = [1180314, 1204198, 1205160, 1205200, 1205538]
+ONCE_MISSED = [1180314, 1184593, 1204198, 1205160, 1205200, 1205538]
 SEEDS_OF_EACH_ROUTE = [2, 3, 6, 11, 15]
 
 
@@ -43,7 +43,6 @@ def test_small_problems(lib, seeds):
         check(lib, problems.problem(seed, lib.dtype, problems.SMALL), anypca.fit)
 
 
-@pytest.mark.single
 @pytest.mark.only("numpy", "torch")
 @pytest.mark.parametrize("seed", ONCE_MISSED)
 def test_problems_that_the_long_search_found(lib, seed):

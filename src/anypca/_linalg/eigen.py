@@ -55,7 +55,10 @@ def graded_eigh(matrix: Array) -> tuple[Array, Array]:
     diagonal makes the matrix well conditioned, by taking the SVD of a square root. See Demmel and
     Veselić, "Jacobi's method is more accurate than QR" (1992).
     """
-    return squared_svd(square_root(matrix))
+    # Not `squared_svd`: LAPACK has failed on the transpose of such a root, whose rows are graded.
+    ops = backend_of(matrix)
+    _, roots, vectors = ops.factorise("svd", square_root(matrix), full_matrices=False)
+    return roots**2, vectors
 
 
 @step
