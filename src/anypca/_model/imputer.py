@@ -6,9 +6,9 @@ component analysis" (1999).
 """
 
 import math
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
-from anypca._backend import Array, DType, Tree, backend_of, map_arrays
+from anypca._backend import Array, Tree, backend_of
 from anypca._linalg.basics import diagonal, nonzero, root
 
 # With no noise, a row with few entries would not determine its factors. So the noise's deviation
@@ -33,24 +33,11 @@ class Imputer(Tree):
     loadings: Array  # (..., k, d)
     noise: Array  # (..., 1, d), each feature's standard deviation, or (..., 1, 1) if they share it.
 
-    @classmethod
-    def of(cls, components: Array, deviations: Array, noise: Array, least: Array) -> Self:
-        """The one with these deviations, (..., k, 1), along the components, and `noise` outside."""
-        k, d = components.shape[-2:]
-        if k == d:
-            noise = deviations[..., -1:, :]
-        noise = backend_of(noise).xp.where(noise > least, noise, least)
-        lengths = root(deviations - noise) * root(deviations + noise)
-        return cls(loadings=lengths * components, noise=noise)
-
     @property
     def width(self) -> int:
         """The entries of working memory for each row."""
         k, d = self.loadings.shape[-2:]
         return d + k * k
-
-    def in_dtype(self, dtype: DType) -> Self:
-        return map_arrays(lambda a: self.ops.cast(a, dtype), self)
 
     def factors(self, rows: Array, is_seen: Array) -> Factors:
         ops, k = self.ops, self.loadings.shape[-2]
@@ -90,8 +77,7 @@ class Imputer(Tree):
 def positive_inverse(matrices: Array) -> Array:
     """The inverses of positive definite matrices, whose diagonals may span any range."""
     ops = backend_of(matrices)
-    gains = 1 / nonzero(root(diagonal(matrices)))
-    gains = outer_products(gains)
+    gains = outer_products(1 / nonzero(root(diagonal(matrices))))
     ridge = _RIDGE_ROUNDINGS * ops.epsilon(matrices.dtype)
     ridge *= ops.eye(matrices.shape[-1], matrices.dtype)
     return gains * ops.factorise("inv", gains * matrices + ridge)

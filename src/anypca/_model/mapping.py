@@ -150,7 +150,7 @@ class Mapping(Tree):
     ) -> Array:
         """Call a method of an imputer on dense rows, in the widest precision."""
         ops, xp, dtype = self.ops, self.ops.xp, self.mean.dtype
-        imputer = imputer.in_dtype(ops.wide)
+        imputer = map_arrays(lambda a: ops.cast(a, ops.wide), imputer)
 
         def of_block(block: Array) -> Array:
             block = ops.cast(block, dtype)
@@ -168,6 +168,12 @@ class Mapping(Tree):
         centred -= self.mean_remainder[..., None, :]
         centred /= self.scale[..., None, :]
         return centred
+
+    def _uncentre(self, centred: Array) -> Array:
+        rows = centred * self.scale[..., None, :]
+        rows += self.mean_remainder[..., None, :]
+        rows += self.mean[..., None, :]
+        return rows
 
     def _project(self, x: Array, directions: Array) -> Array:
         """The centred and scaled rows of x, times directionsᵀ."""
@@ -201,9 +207,6 @@ class Mapping(Tree):
         """Decode rows to centred and scaled features, and those to the input's units."""
 
         def restore(block: Array) -> Array:
-            rows = decode(self.ops.cast(block, self.mean.dtype)) * self.scale[..., None, :]
-            rows += self.mean_remainder[..., None, :]
-            rows += self.mean[..., None, :]
-            return rows
+            return self._uncentre(decode(self.ops.cast(block, self.mean.dtype)))
 
         return self._each_block(z, restore, max(width, self.n_features))

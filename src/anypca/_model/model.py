@@ -6,19 +6,18 @@ from typing import Any, Self
 
 import numpy as np
 
-from anypca._backend import Array, backend_of, step
+from anypca._backend import Array, backend_of
+from anypca._contract import FLOAT64_EPSILON
 from anypca._input.features import FeatureAxis
 from anypca._input.request import ArrayLike
-from anypca._linalg.basics import length, nonzero, root, squared_norms
-from anypca._linalg.orthogonal import project_out
+from anypca._linalg.basics import length, nonzero, squared_norms
 from anypca._model.apply import RowFunction, Side, apply, features, labelled_loadings
-from anypca._model.imputer import LEAST_NOISE_POWER, Imputer
 from anypca._model.mapping import per_problem
+from anypca._model.probabilistic import imputed, imputer_of, is_singular, log_likelihood
 from anypca._model.rotation import Rotation, rotation_of
 from anypca._model.spectrum import Spectrum
 from anypca._model.whitening import Span, Whitening, whitening_of
 
-FLOAT64_EPSILON = 2.0**-52
 _MAIN_FEATURES = 3  # Named for each component in the summary.
 
 
@@ -68,7 +67,9 @@ class Model(Spectrum):
     @property
     def loadings(self) -> Any:
         """(d, k): componentsᵀ·√variance. It is labelled if a frame or an xarray was fitted."""
-        return labelled_loadings(self._loadings(), self.features, self._components())
+        with self.ops.session():
+            loadings = (self.components * self._deviations()[..., None]).mT
+        return labelled_loadings(loadings, self.features, self._components())
 
     @property
     def noise_variance(self) -> Array:
@@ -135,7 +136,7 @@ class Model(Spectrum):
             array([3., 6.])
         """
         model = self if self.missing == "em" else self._imputing()
-        return apply(model, Model._imputed, x, feature_axis, features(self), features(self))
+        return apply(model, imputed, x, feature_axis, features(self), features(self))
 
     def reconstruction_error(self, x: Any, *, feature_axis: FeatureAxis = None) -> Any:
         """Each row's squared distance from the components' subspace, after scaling.
@@ -166,12 +167,12 @@ class Model(Spectrum):
             ValueError: If some direction has no variance. Under tracing the result is NaN instead.
         """
         with self.ops.session():
-            if not self.ops.is_capturing() and self.ops.holds(~self._is_singular()) is False:
+            if not self.ops.is_capturing() and self.ops.holds(~is_singular(self)) is False:
                 raise ValueError(
                     "the model's covariance is singular, so it has no density: some direction has "
                     "no variance. Keep fewer components than the rank of the data"
                 )
-        return self._per_row("log_likelihood", Model._log_likelihood, x, feature_axis)
+        return self._per_row("log_likelihood", log_likelihood, x, feature_axis)
 
     def whitening(self, method: str = "zca", eps: float = 0) -> Whitening:
         """The map that divides each component by √(variance + eps).
@@ -201,23 +202,20 @@ class Model(Spectrum):
         """The same model with no autograd graph, so that no gradient reaches the fitted data."""
         return super().detach()._replace(ties=None, span=None)._with_fixed_structure()
 
-    def _loadings(self) -> Array:
-        with self.ops.session():
-            return (self.components * self._deviations()[..., None]).mT
-
     def _with_fixed_structure(self) -> Self:
-        missing = {} if self.span is not None else gradient_placeholders(self.components)
+        if self.span is not None:
+            return self
+        absent = gradient_placeholders(self.components)
         if self.ties is not None:
-            missing.pop("ties", None)
-        return self._replace(**missing)
+            absent.pop("ties", None)
+        return self._replace(**absent)
 
     def _imputing(self) -> Self:
         """The same model, but it fills the holes in rows."""
         with self.ops.session():
-            imputer = _imputer_of(self)
-        return self._replace(
-            features=dataclasses.replace(self.features, missing="em"), imputer=imputer
-        )
+            imputer = imputer_of(self)
+        filling = dataclasses.replace(self.features, missing="em")
+        return self._replace(features=filling, imputer=imputer)
 
     def _transform(self, x: Any, axis: FeatureAxis, check: bool) -> Any:
         return apply(self, Model._scores, x, axis, features(self), self._components(), check)
@@ -232,26 +230,14 @@ class Model(Spectrum):
         return self._restore(z, lambda block: self.ops.matmul(block, self.components))
 
     def _remainder(self, x: Array) -> Array:
-        ops, in_units = self.ops, self.components * self.scale[..., None, :]
+        ops = self.ops
+        in_units = self.components * self.scale[..., None, :]
 
         def remainder(block: Array) -> Array:
             scores = ops.matmul(self._centre(block), self.components.mT)
             return ops.cast(block, self.mean.dtype) - ops.matmul(scores, in_units)
 
         return self._each_block(x, remainder)
-
-    def _imputed(self, x: Array) -> Array:
-        ops, xp = self.ops, self.ops.xp
-
-        def imputed(block: Array) -> Array:
-            block = ops.cast(block, self.mean.dtype)
-            filled = self._centre(block) * self.scale[..., None, :]
-            filled = (filled + self.mean_remainder[..., None, :]) + self.mean[..., None, :]
-            # As in every method, infinity spoils its whole row, which is how it is noticed.
-            filled = xp.where(xp.isnan(block), filled, block)
-            return xp.where(xp.any(xp.isinf(block), axis=-1, keepdims=True), math.nan, filled)
-
-        return self._each_block(x, imputed)
 
     def _split(self, block: Array) -> tuple[Array, Array]:
         """The scores of rows, and what the components leave of them."""
@@ -260,46 +246,11 @@ class Model(Spectrum):
         return scores, centred - self.ops.matmul(scores, self.components)
 
     def _reconstruction_error(self, x: Array) -> Array:
-        return self._each_block(x, lambda block: self._sum_of_squares(self._split(block)[1]))
+        return self._each_block(x, lambda block: squared_norms(self._split(block)[1])[..., None])
 
     def _hotelling_t2(self, x: Array) -> Array:
         gains = self.ops.xp.where(self._is_null(), 0.0, 1 / nonzero(self._deviations()))
-        return self._sum_of_squares(self._project(x, gains[..., None] * self.components))
-
-    def _log_likelihood(self, x: Array) -> Array:
-        xp = self.ops.xp
-        if self.missing == "em":
-            density = self._each_block(x, self._density_of_entries)
-        else:
-            density = self._density_of_rows(x)
-        return xp.where(self._is_singular()[..., None, None], math.nan, density)
-
-    def _density_of_entries(self, block: Array) -> Array:
-        ops, xp = self.ops, self.ops.xp
-        if self._is_complete(block):
-            return self._density_of_rows(block)
-        log_scales = xp.where(xp.isnan(block), 0.0, xp.log(self.scale)[..., None, :])
-        density = self._with_holes(block, Imputer.log_density, _imputer_of(self))
-        return density - ops.cast(xp.sum(log_scales, axis=-1, keepdims=True), density.dtype)
-
-    def _density_of_rows(self, x: Array) -> Array:
-        xp, (k, d) = self.ops.xp, self.components.shape[-2:]
-        deviations = self._deviations()[..., None, :]
-        noise = self._deviation_of(self._noise_norm())[..., None, None]
-        log_volume = xp.sum(xp.log(deviations), axis=-1, keepdims=True)
-        log_volume = log_volume + xp.sum(xp.log(self.scale), axis=-1)[..., None, None]
-        if k < d:
-            log_volume = log_volume + (d - k) * xp.log(noise)
-
-        def distance(block: Array) -> Array:
-            scores, rest = self._split(block)
-            within = self._sum_of_squares(scores / deviations)
-            return within + self._sum_of_squares(rest / noise) if k < d else within
-
-        return -(self._each_block(x, distance) + d * math.log(2 * math.pi)) / 2 - log_volume
-
-    def _sum_of_squares(self, rows: Array) -> Array:
-        return self.ops.xp.sum(rows * rows, axis=-1, keepdims=True)
+        return squared_norms(self._project(x, gains[..., None] * self.components))[..., None]
 
     def _noise_norm(self) -> Array:
         with self.ops.session():
@@ -316,33 +267,18 @@ class Model(Spectrum):
         least = xp.zeros_like(sizes) + FLOAT64_EPSILON / per_problem(self.epsilon)
         return self._highest_floor() * xp.where(sizes < 1, xp.maximum(sizes, least), 1.0)
 
-    def _is_singular(self) -> Array:
-        """Whether any direction, kept or not, has no variance."""
-        ops, discarded = self.ops, self.n_features - self.n_components
-        is_singular = ops.xp.any(self._is_null(), axis=-1)
-        noise = self._noise_norm()[..., None]
-        if not discarded:
-            return is_singular
-        if not ops.is_capturing() and ops.holds(noise > self._highest_floor()):
-            return is_singular
-        size = length(_axis_distances(self.components) * self.column_sizes) / math.sqrt(discarded)
-        return is_singular | (noise <= self._floor_of(size))[..., 0]
-
     def _first(self, count: int) -> Self:
         if count == self.n_components:
             return self
         dropped = [self.singular_values[..., count:], self.leftover_norm[..., None]]
-        return (
-            super()
-            ._first(count)
-            ._replace(
-                components=self.components[..., :count, :],
-                leftover_norm=length(self.ops.xp.concat(dropped, axis=-1))[..., 0],
-                ties=None if self.ties is None else self.ties[..., :count, :count],
-                span=None,
-            )
-            ._with_fixed_structure()
+        first = super()._first(count)
+        first = first._replace(
+            components=self.components[..., :count, :],
+            leftover_norm=length(self.ops.xp.concat(dropped, axis=-1))[..., 0],
+            ties=None if self.ties is None else self.ties[..., :count, :count],
+            span=None,
         )
+        return first._with_fixed_structure()
 
     def _main_features(self) -> list[tuple[str, ...]] | None:
         if (names := self.feature_names) is None:
@@ -359,26 +295,3 @@ def gradient_placeholders(components: Array) -> dict[str, Any]:
     turn = ops.xp.zeros_like(components)
     zeros = turn[..., : components.shape[-2]]
     return {"ties": zeros, "span": Span(turn=turn, coupling=zeros, is_given=turn[..., 0, :1])}
-
-
-@step
-def _imputer_of(model: Model) -> Imputer:
-    ops, deviations = model.ops, model._deviations()[..., None]
-    live = ops.xp.where(model._is_null()[..., None], deviations[..., :1, :], deviations)
-    least = ops.epsilon(ops.wide) ** LEAST_NOISE_POWER * ops.xp.min(live, axis=-2, keepdims=True)
-    noise = model._deviation_of(model._noise_norm())[..., None, None]
-    return Imputer.of(model.components, deviations, noise, least)
-
-
-def _axis_distances(components: Array) -> Array:
-    """How far each feature's unit vector is from the span of the components."""
-    ops, (k, d) = backend_of(components), components.shape[-2:]
-    xp = ops.xp
-    leverages = squared_norms(components.mT)
-    # 1 - leverage cancels for the k nearest axes, and for no others, so those are projected.
-    nearest = xp.argsort(-leverages, axis=-1)[..., :k, None]
-    is_nearest = nearest == ops.arange(d, nearest.dtype)
-    axes = ops.cast(is_nearest, components.dtype)
-    rest = project_out(project_out(axes, components), components)
-    exact = xp.sum(axes * length(rest), axis=-2)
-    return xp.where(xp.any(is_nearest, axis=-2), exact, root(1 - leverages))

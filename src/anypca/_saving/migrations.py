@@ -16,11 +16,12 @@ import numpy as np
 
 from anypca._backend import backend_of, map_arrays
 from anypca._backend.numpy import NUMPY
+from anypca._contract import FLOAT64_EPSILON
 from anypca._fitting.moments import Moments
 from anypca._fitting.sketch import Sketch, sketch_of
 from anypca._linalg.basics import diagonal, nonzero, root, squared_norms
 from anypca._model.assemble import assemble
-from anypca._model.model import FLOAT64_EPSILON, Model
+from anypca._model.model import Model
 from anypca._model.spectrum import solver_code
 from anypca._saving.schema import KINDS, Fields, build
 
