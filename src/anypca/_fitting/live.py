@@ -10,6 +10,7 @@ from anypca._backend import Array, Tree, backend_of, step
 from anypca._backend.sparse import Csr, arithmetic_of
 from anypca._data.rows import Rows, shifted
 from anypca._linalg.basics import nonzero
+from anypca._model.mapping import sparse_shift
 from anypca._model.model import Model
 
 _FARTHEST = 1e9  # From the mean, in the fit's units. A row of no weight beyond it is padding.
@@ -108,9 +109,7 @@ def _block(rows: Rows, mean: Array, unit: Array) -> tuple[Any, Array]:
     ops, x = rows.ops, rows.x
     xp = ops.xp
     if isinstance(x, Csr):
-        # Only a column that is nearly full can be far from 0 beside its spread.
-        filled = x.with_data(xp.ones_like(x.data, dtype=mean.dtype)).column_sums() / x.shape[0]
-        shift = xp.where(2 * filled > 1, mean, 0.0)
+        shift = sparse_shift(x, mean)
         block = shifted(x, shift, unit, None)
         if rows.weights is None:
             return block, shift

@@ -16,7 +16,7 @@ from anypca._fitting.batches import Batch, check_missing_in_batches, read_batch
 from anypca._fitting.pipeline import checked_statistics, fit_centred
 from anypca._fitting.plan import Plan, make_plan
 from anypca._input.data import check_row_count, read_like
-from anypca._input.features import PLAIN, Axis, FeatureAxis, Features, Names, list_names
+from anypca._input.features import PLAIN, FeatureAxis, Features, HasFeatures, list_names
 from anypca._input.request import Request
 from anypca._input.weights import Weights, check_count
 from anypca._model.model import Model
@@ -25,7 +25,7 @@ from anypca._solvers.choice import first_method
 TOO_WIDE = "fit_stream(batches, k, reread=True) needs no such matrix, and reads the rows again"
 
 
-class Moments(Tree):
+class Moments(Tree, HasFeatures):
     """All that a fit needs to know of any number of rows, as `anypca.moments` returns it.
 
     Moments are immutable. Add them in any order, with `+` or `sum`, and then `fit`. In JAX they
@@ -36,16 +36,6 @@ class Moments(Tree):
     rows: Array = 0.0  # Of nonzero weight.
     error: Array = 0.0  # The relative error that rounding may have left in a variance.
     features: Features = static(default=PLAIN)
-
-    @property
-    def feature_axis(self) -> Axis:
-        """The axis or axes that held the features, or None for the last."""
-        return self.features.axis
-
-    @property
-    def feature_names(self) -> Names | None:
-        """The column labels, as text, if the batches had any."""
-        return self.features.names
 
     @property
     def n_samples(self) -> Any:

@@ -89,6 +89,22 @@ class Features:
 PLAIN = Features()  # Along the last axis, with no labels.
 
 
+class HasFeatures:
+    """What models and moments tell of the features that they were given."""
+
+    features: Features
+
+    @property
+    def feature_axis(self) -> Axis:
+        """The axis or axes that are taken for the features, or None for the last."""
+        return self.features.axis
+
+    @property
+    def feature_names(self) -> Names | None:
+        """The frame's column labels or the xarray's coordinates, as text, or None."""
+        return self.features.names
+
+
 def as_text(labels: Labels) -> Names:
     return tuple(map(str, labels))
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from anypca._backend import Array, Backend, DType, backend_of, step
+from anypca._backend import Array, DType, step
 from anypca._data.pooled import as_rows
 from anypca._input import xarrays
 from anypca._input.axes import as_tuple, fitted_axis, is_several, read_axis, spread_features
@@ -83,14 +83,12 @@ def apply(
     local = model._converted(ops, working)
     if target.is_figure:
         returned = working
+    of_rows = functools.partial(_apply_in_memory, function, returned, check)
     if data.is_lazy:
-        of_part = functools.partial(_apply_to_part, function, returned, check)
-        result = map_lazy(local, of_part, rows, target.width, returned)
+        result = map_lazy(local, of_rows, rows, target.width, returned)
     else:
         with ops.session():
-            result = _apply_eagerly(
-                ops.beside(local, rows), function, rows, returned, check, data.names
-            )
+            result = of_rows(ops.beside(local, rows), rows, names=data.names)
     if source.kind == target.kind:
         return _like_input(result, data)
     if target.is_figure:
@@ -178,21 +176,24 @@ def _dtypes(model: Mapping, data: Data) -> tuple[DType, DType]:
     ops = data.ops
     if data.is_widened:
         return data.precision, data.precision
-    if ops.is_float(data.array.dtype):
-        dtype = data.array.dtype
-        return data.precision, dtype if getattr(dtype, "isnative", True) else dtype.newbyteorder()
+    dtype = data.array.dtype
+    if ops.is_float(dtype):
+        is_native = getattr(dtype, "isnative", True)
+        return data.precision, dtype if is_native else dtype.newbyteorder()
+    # Integers take the model's precision, but are worked on in float64 if they need it.
     own = ops.xp.float32 if model.ops.itemsize(model.mean.dtype) == 4 else ops.wide
-    return own if data.precision == ops.xp.float32 else data.precision, own
+    working = own if data.precision == ops.xp.float32 else data.precision
+    return working, own
 
 
-def _apply_eagerly(
-    model: Mapping,
+def _apply_in_memory(
     function: RowFunction,
-    x: Array,
     dtype: DType,
     check: bool,
-    names: Names | None,
+    model: Mapping,
+    x: Array,
     first_row: int = 0,
+    names: Names | None = None,
 ) -> Array:
     ops, stack = model.ops, model._stack
     if stack:
@@ -209,14 +210,8 @@ def _apply_eagerly(
 def _evaluate(
     model: Mapping, function: RowFunction, rows: Array, shape: tuple[int, ...], dtype: DType
 ) -> tuple[Array, Array]:
-    ops: Backend = backend_of(model)
+    ops = model.ops
     result = function(model, rows)
     # A NaN or infinity anywhere in a row reaches every output of that row.
     is_finite = ops.xp.isfinite(result[..., 0])
     return ops.xp.reshape(ops.cast(result, dtype), (*shape, result.shape[-1])), is_finite
-
-
-def _apply_to_part(
-    function: RowFunction, dtype: DType, check: bool, model: Mapping, x: Array, first_row: int
-) -> Array:
-    return _apply_eagerly(model, function, x, dtype, check, None, first_row)

@@ -1,5 +1,6 @@
 """What all fitted maps share: the mean and scale, and moving between libraries."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -12,9 +13,11 @@ from anypca._data.holes import FEWEST_ROWS
 from anypca._data.rows import row_bytes, subtract
 from anypca._input.axes import is_integer
 from anypca._input.data import read_like
-from anypca._input.features import PLAIN, Axis, Features, Names
+from anypca._input.features import PLAIN, Features, HasFeatures
 from anypca._linalg.basics import split_at_float32
 from anypca._model.imputer import Imputer
+
+_FEWEST_BLOCK_ROWS = 256  # Fewer would make a slow product.
 
 
 def per_problem(value: Any, axes: int = 1) -> Any:
@@ -24,7 +27,18 @@ def per_problem(value: Any, axes: int = 1) -> Any:
     return value[(..., *[None] * axes)]
 
 
-class Mapping(Tree):
+def sparse_shift(x: Csr, mean: Array) -> Array:
+    """The part of the mean to subtract before a product, since afterwards it would cancel.
+
+    Only a column over half full can have a mean far above its spread, and filling it in at most
+    doubles its entries.
+    """
+    xp = backend_of(mean).xp
+    stored = x.with_data(xp.ones_like(x.data, dtype=mean.dtype)).column_sums()
+    return xp.where(stored > x.shape[0] / 2, mean, 0.0)
+
+
+class Mapping(Tree, HasFeatures):
     """The base of every fitted map: it subtracts `mean` and divides by `scale`."""
 
     mean: Array
@@ -41,16 +55,6 @@ class Mapping(Tree):
     def n_features(self) -> int:
         """d, the number of features."""
         return self.mean.shape[-1]
-
-    @property
-    def feature_axis(self) -> Axis:
-        """The axis or axes that the methods take for the features, or None for the last."""
-        return self.features.axis
-
-    @property
-    def feature_names(self) -> Names | None:
-        """The fitted frame's column labels or xarray's coordinates, as text, or None."""
-        return self.features.names
 
     @property
     def missing(self) -> str:
@@ -93,6 +97,11 @@ class Mapping(Tree):
     def __bool__(self) -> bool:
         return True  # Python would otherwise ask for the length.
 
+    @classmethod
+    def _centred_as(cls, model: "Mapping", **fields: Any) -> Self:
+        """A map with these fields of its own, which reads and centres rows as `model` does."""
+        return cls(**{name: getattr(model, name) for name in _CENTRING_FIELDS}, **fields)
+
     @property
     def _stack(self) -> tuple[int, ...]:
         return tuple(self.mean.shape[:-1])
@@ -127,7 +136,7 @@ class Mapping(Tree):
         """Apply a function of rows, whose temporaries are `width` wide, a block at a time."""
         ops, dtype = self.ops, self.mean.dtype
         size = row_bytes(x, dtype) * max(x.shape[-1], width) // x.shape[-1]
-        rows = ops.block_rows(max(size, 1), least=256)
+        rows = ops.block_rows(max(size, 1), _FEWEST_BLOCK_ROWS)
         if isinstance(x, Csr):
             return ops.map_blocks(lambda block: function(block.dense()), [x], rows)
         return ops.map_blocks(function, [x], rows)
@@ -194,10 +203,7 @@ class Mapping(Tree):
 
     def _project_sparse(self, x: Csr, directions: Array) -> Array:
         ops, mean = self.ops, self.mean[None, :]
-        # Only a column over half full can have a mean far above its spread, which subtracting
-        # after the product would cancel. Filling it in at most doubles its entries.
-        stored = x.with_data(ops.xp.ones_like(x.data, dtype=mean.dtype)).column_sums()
-        shift = ops.xp.where(stored > x.shape[0] / 2, mean, 0.0)
+        shift = sparse_shift(x, mean)
         columns = ops.copy(directions.mT)
         scores = subtract(x, shift).matmul(columns)
         scores -= ops.matmul((mean - shift) + self.mean_remainder, columns)
@@ -210,3 +216,6 @@ class Mapping(Tree):
             return self._uncentre(decode(self.ops.cast(block, self.mean.dtype)))
 
         return self._each_block(z, restore, max(width, self.n_features))
+
+
+_CENTRING_FIELDS = tuple(field.name for field in dataclasses.fields(Mapping))

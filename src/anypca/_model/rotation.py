@@ -118,16 +118,8 @@ def rotation_of(model: Any, method: str) -> Rotation:
             )
         turn = _varimax(_normalised_loadings(model))
         forward, backward, correlations = _matrices(model, turn, method == "promax")
-    return Rotation(
-        mean=model.mean,
-        mean_remainder=model.mean_remainder,
-        scale=model.scale,
-        features=model.features,
-        imputer=model.imputer,
-        forward=forward,
-        backward=backward,
-        correlations=correlations,
-        method=method,
+    return Rotation._centred_as(
+        model, forward=forward, backward=backward, correlations=correlations, method=method
     )
 
 
@@ -220,7 +212,6 @@ def _arrangement(loadings: Array, dtype: Any) -> Array:
     # Among entries that tie within rounding, the first decides.
     sizes = abs(loadings)
     level = xp.max(sizes, axis=-1, keepdims=True) * (1 - default_tol(ops.epsilon(dtype)))
-    first = xp.argmax(ops.cast(sizes >= level, xp.int8), axis=-1, keepdims=True)
-    signs = xp.sign(xp.take_along_axis(loadings, first, axis=-1))
+    signs = xp.sign(ops.first_where(sizes >= level, loadings))
     order = xp.argsort(-length(loadings), axis=-2)
     return ops.cast(order == ops.arange(order.shape[-2], order.dtype), signs.dtype) * signs.mT

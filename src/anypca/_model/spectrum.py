@@ -11,11 +11,10 @@ from anypca._linalg.spectrum import count_for_fraction, knee, minka_count
 from anypca._model.apply import Side
 from anypca._model.mapping import Mapping, per_problem
 from anypca._model.summary import Summary
+from anypca._solvers.problem import _SHARE_ROUNDING
 
 # Files and pytrees hold a solver's place in this list, so new names go at its end.
 SOLVER_NAMES = ("covariance", "svd", "gram", "randomized", "nystrom")
-# A sum of shares is known to this part of the floor, which is four roundings.
-_SHARE_ROUNDING = 1 / 8
 
 
 def solver_code(name: str) -> float:

@@ -130,12 +130,8 @@ def whitening_of(model: Any, method: str, eps: float) -> Whitening:
         if is_array(is_complete):
             is_complete = model.ops.cast(is_complete, forward.dtype)
         outside_gain = is_complete / math.sqrt(eps)
-    return Whitening(
-        mean=model.mean,
-        mean_remainder=model.mean_remainder,
-        scale=model.scale,
-        features=model.features,
-        imputer=model.imputer,
+    return Whitening._centred_as(
+        model,
         forward=forward,
         backward=backward,
         rotation=model.components if method == "zca" and not fuse else None,
@@ -169,7 +165,8 @@ def _matrices(model: Any, ridge: float, drop_null: bool, fuse: bool) -> tuple[Ar
     is_live = ~model._is_null() if drop_null else xp.ones_like(deviations, dtype=xp.bool)
     roots = xp.where(is_live, hypot(deviations, ridge + xp.zeros_like(deviations)), 1.0)[..., None]
     live = ops.cast(is_live, roots.dtype)[..., None]
-    forward, backward = live / roots * components, live * roots * components
+    forward = live / roots * components
+    backward = live * roots * components
     if model.ties is not None:
         # The changes in the matrix's root and in its inverse, to second order, with no gaps.
         total = nonzero(model._deviation_of(model.total_norm))[..., None, None]
