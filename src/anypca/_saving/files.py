@@ -85,20 +85,19 @@ def load(path: str | os.PathLike[str], like: Array | None = None) -> Any:
         model = _rebuild(header["model"], arrays, header["format"])
     except safetensors.SafetensorError as error:
         cause = f"it is truncated, or is not a safetensors file ({error})"
-        raise ValueError(f"cannot load {os.fspath(path)}: {cause}") from None
     except (KeyError, TypeError, json.JSONDecodeError) as error:
-        raise ValueError(
-            f"cannot load {os.fspath(path)}: its description is damaged ({error!r})"
-        ) from None
+        cause = f"its description is damaged ({error!r})"
     except ValueError as error:
-        raise ValueError(f"cannot load {os.fspath(path)}: {error}") from None
-    return model if like is None else model.to(like)
+        cause = str(error)
+    else:
+        return model if like is None else model.to(like)
+    raise ValueError(f"cannot load {os.fspath(path)}: {cause}")
 
 
 def _read_header(metadata: dict[str, str] | None) -> dict[str, Any]:
-    if "anypca" not in (metadata or {}):
+    if metadata is None or "anypca" not in metadata:
         raise ValueError("it is a safetensors file, but anypca.save did not write it")
-    header = json.loads(metadata["anypca"])  # type: ignore[index]
+    header = json.loads(metadata["anypca"])
     check_format(header["format"])
     return header
 

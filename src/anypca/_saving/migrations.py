@@ -86,7 +86,8 @@ def _record(old: Fields) -> Any:
 
 def _moments(old: Fields) -> Any:
     """They were a pile of digests, each of some of the rows. Those are added in float64."""
-    digests, is_single = old.pop("digests"), old.pop("is_single")
+    digests = old.pop("digests")
+    is_single = old.pop("is_single")
     moments = build("Moments", _with_features(old))
     if not digests:
         return moments
@@ -160,7 +161,8 @@ def _upgrade_solved(state: Fields) -> None:
     ops, (k, d) = backend_of(state["mean_"]), state["components_"].shape
     n = state.get("n_samples_") or state["n_samples_seen_"]
     variances, noise = state["explained_variance_"], state["noise_variance_"]
-    remainder, floor = state.pop("_mean_remainder"), state.pop("_floor")
+    remainder = state.pop("_mean_remainder")
+    floor = state.pop("_floor")
     fitted_variances, deviations = state.pop("_spectrum")
     if variances is not fitted_variances:  # A program has set them.
         deviations = variances**0.5

@@ -3,8 +3,8 @@
 An object is stored as the name of its kind and a dict of fields. A field is an array, a number,
 text, None, another such object, or a tuple of those.
 
-The stored names, on the left of each table, never change. To rename an attribute, change the
-right. To add one, add a line, and give it a default or a value in `migrations`.
+The stored names never change, so a renamed attribute is listed as `stored_name="attribute"`.
+To add an attribute, list it, and give it a default or a value in `migrations`.
 """
 
 from collections.abc import Callable
@@ -33,113 +33,59 @@ FORMAT = 2
 Fields = dict[str, Any]
 Table = dict[str, str]  # From stored names to attributes.
 
-_FEATURES = {
-    "axis": "axis",
-    "shape": "shape",
-    "labels": "labels",
-    "levels": "levels",
-    "dimensions": "dimensions",
-    "library": "library",
-    "missing": "missing",
-}
-_MAPPING = {
-    "mean": "mean",
-    "mean_remainder": "mean_remainder",
-    "scale": "scale",
-    "features": "features",
-    "imputer": "imputer",
-}
-_IMPUTER = {"loadings": "loadings", "noise": "noise"}
-_SPECTRUM = _MAPPING | {
-    "singular_values": "singular_values",
-    "total_norm": "total_norm",
-    "n_samples": "count",
-    "ddof": "ddof",
-    "solver_code": "solver_code",
-    "max_components": "max_components",
-    "floor": "floor",
-}
-_MODEL = _SPECTRUM | {
-    "components": "components",
-    "leftover_norm": "leftover_norm",
-    "column_sizes": "column_sizes",
-    "epsilon": "epsilon",
-    "ties": "ties",
-    "span": "span",
-}
-_SPAN = {"turn": "turn", "coupling": "coupling", "is_given": "is_given"}
-_WHITENING = _MAPPING | {
-    "forward": "forward",
-    "backward": "backward",
-    "rotation": "rotation",
-    "method": "method",
-    "eps": "eps",
-    "outside_gain": "outside_gain",
-}
-_ROTATION = _MAPPING | {
-    "forward": "forward",
-    "backward": "backward",
-    "correlations": "correlations",
-    "method": "method",
-}
-_KERNEL = {
-    "function": "function",
-    "origin": "origin",
-    "unit": "unit",
-    "degree": "degree",
-    "coef0": "coef0",
-    "digits_lost": "digits_lost",
-}
-_KERNEL_MODEL = _SPECTRUM | {
-    "scores": "scores",
-    "trace_left_out": "trace_left_out",
-    "kernel": "similarity",
-    "rows": "rows",
-    "coefficients": "coefficients",
-    "shift": "shift",
-    "centre": "centre",
-    "slopes": "slopes",
-    "given_gamma": "given_gamma",
-    "remainders": "remainders",
-}
-_KERNEL_REMAINDERS = {
-    "coefficients": "coefficients",
-    "shift": "shift",
-    "centre": "centre",
-    "rows": "rows",
-    "origin": "origin",
-    "unit": "unit",
-}
+
+def _table(*same: str, **renamed: str) -> Table:
+    return {name: name for name in same} | renamed
+
+
+_FEATURES = _table("axis", "shape", "labels", "levels", "dimensions", "library", "missing")
+_MAPPING = _table("mean", "mean_remainder", "scale", "features", "imputer")
+_IMPUTER = _table("loadings", "noise")
+_SPECTRUM = _MAPPING | _table(
+    "singular_values",
+    "total_norm",
+    "ddof",
+    "solver_code",
+    "max_components",
+    "floor",
+    n_samples="count",
+)
+_MODEL = _SPECTRUM | _table(
+    "components", "leftover_norm", "column_sizes", "epsilon", "ties", "span"
+)
+_SPAN = _table("turn", "coupling", "is_given")
+_WHITENING = _MAPPING | _table("forward", "backward", "rotation", "method", "eps", "outside_gain")
+_ROTATION = _MAPPING | _table("forward", "backward", "correlations", "method")
+_KERNEL = _table("function", "origin", "unit", "degree", "coef0", "digits_lost")
+_KERNEL_MODEL = _SPECTRUM | _table(
+    "scores",
+    "trace_left_out",
+    "rows",
+    "coefficients",
+    "shift",
+    "centre",
+    "slopes",
+    "given_gamma",
+    "remainders",
+    kernel="similarity",
+)
+_KERNEL_REMAINDERS = _table("coefficients", "shift", "centre", "rows", "origin", "unit")
 # Unless they are empty, moments also have the fields of `_STATISTICS`, and a "scatter" S or a
 # "factor" F with S = FᵀF. The covariance over n is S with its rows and columns times "unit".
-_MOMENTS = {"rows": "rows", "error": "error", "features": "features"}
-_STATISTICS = {
-    "n_samples": "count",
-    "mean": "mean",
-    "mean_remainder": "remainder",
-    "spread": "spread",
-    "unit": "unit",
-}
+# On a device with no float64, "low" holds what float32 rounds off each of those.
+_MOMENTS = _table("rows", "error", "features")
+_COLUMNS = _table("mean", "spread", mean_remainder="remainder")
+_STATISTICS = _COLUMNS | _table("unit", n_samples="count")
 
 # The rest lie only in pickles of estimators and layers.
-_KERNEL_RIDGE = _MAPPING | {"kernel": "kernel", "scores": "scores", "coefficients": "coefficients"}
+_KERNEL_RIDGE = _MAPPING | _table("kernel", "scores", "coefficients")
 # A sketch also has the fields of `_COLUMNS`.
-_COLUMNS = {"mean": "mean", "mean_remainder": "remainder", "spread": "spread"}
-_SKETCH = {
-    "factors": "factors",
-    "n_samples": "count",
-    "discarded_norm": "discarded_norm",
-    "n_components": "n_components",
-}
-_RUNNING_MOMENTS = {
-    "total": "_total",
-    "waiting": "_waiting",
-    "waiting_rows": "_waiting_rows",
-    "group_bytes": "group_bytes",
-    "tol": "tol",
-}
-_BATCH = {"rows": "rows", "used": "used", "features": "features"}
-_ROWS = {"x": "x", "weights": "weights", "n_samples": "count", "dtype": "dtype"}
+_SKETCH = _table("factors", "discarded_norm", "n_components", n_samples="count")
+_RUNNING_MOMENTS = _table(
+    "group_bytes", "tol", total="_total", waiting="_waiting", waiting_rows="_waiting_rows"
+)
+_BATCH = _table("rows", "used", "features")
+_ROWS = _table("x", "weights", "dtype", n_samples="count")
 
 # These only carry gradients, which `copy` must keep, or hold places in a pytree.
 ONLY_IN_PICKLES = ("ties", "span")
@@ -153,14 +99,6 @@ def _attributes(fields: Fields, table: Table) -> dict[str, Any]:
     if unknown := sorted(fields.keys() - table.keys()):
         raise ValueError(f"it holds {unknown}, which this release does not know; upgrade anypca")
     return {table[name]: value for name, value in fields.items()}
-
-
-def _summary_fields(summary: Summary) -> Fields:
-    """On a device with no float64, "low" holds what float32 rounds off each of the other fields."""
-    fields = _statistics_fields(summary.high)
-    if summary.low is not None:
-        fields["low"] = _statistics_fields(summary.low)
-    return fields
 
 
 def _statistics_fields(statistics: Statistics) -> Fields:
@@ -236,7 +174,9 @@ def fields_of(value: Any) -> Fields:
     """What is stored of an object of one of the kinds."""
     fields = _stored(value, KINDS[NAMES[type(value)]].table)
     if isinstance(value, Moments) and value.summary is not None:
-        fields |= _summary_fields(value.summary)
+        fields |= _statistics_fields(value.summary.high)
+        if value.summary.low is not None:
+            fields["low"] = _statistics_fields(value.summary.low)
     if isinstance(value, Sketch):
         fields |= _stored(value.statistics, _COLUMNS)
     return fields
