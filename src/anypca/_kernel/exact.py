@@ -7,11 +7,11 @@ See Schölkopf, Smola and Müller, "Nonlinear component analysis as a kernel eig
 import functools
 import math
 
-from anypca._backend import Array, Backend, Tree, map_arrays, step
-from anypca._contract import MATRIX_LIMIT, Tolerance
+from anypca._backend import Array, Tree, map_arrays, step
+from anypca._contract import MATRIX_LIMIT, Tolerance, warn_unless
+from anypca._kernel.checks import check_kernel_matrix
 from anypca._kernel.expansion import ROUNDINGS, Expansion, resolutions_of, roots_and_gains
 from anypca._kernel.functions import Kernel
-from anypca._kernel.symmetry import asymmetry_of
 from anypca._linalg.basics import diagonal, length, nonzero
 from anypca._linalg.derivative import Known, perturbation
 from anypca._linalg.eigen import eigh
@@ -22,8 +22,8 @@ from anypca._solvers.problem import Goal
 STORED_BYTES = 512 * 2**20  # A larger kernel matrix is computed again for each product.
 MOST_ROWS = 250_000
 _MOST_BASIS = 2**25  # Components times rows: the Krylov basis is some ten times this.
-# Iteration pays past this many rows, where there are this many of them for each component.
-_FEWEST_ITERATED, _ROWS_PER_COMPONENT = 400, 12
+_FEWEST_ITERATED = 400  # Iteration pays past this many rows,
+_ROWS_PER_COMPONENT = 12  # where there are this many of them for each component.
 _PATIENCE = 1 / 8  # Iteration gives up if it looks like costing this share of a dense solve.
 _MOST_PATIENCE = 100  # In passes, wherever another method can take over.
 _FLOAT32_STOP = 2.0**-25  # The error at which float32 iteration may stop, as a share of ‖K‖.
@@ -38,11 +38,6 @@ class Operator(Tree):
     means: Array  # Of the columns of K, as a row.
     trace: Array
     unit: Array
-    asymmetry: Array
-
-    @property
-    def ops(self) -> Backend:
-        return self.kernel.ops
 
     @property
     def is_single(self) -> bool:
@@ -50,8 +45,12 @@ class Operator(Tree):
 
     @step
     def product(self, vectors: Array) -> Array:
-        images = _times_kernel(self.kernel, self.x, self.stored, self.centre(vectors))
-        return self.centre(images) / self.unit
+        ops, columns = self.ops, self.centre(vectors).mT
+        if self.stored is None:
+            images = self.kernel.each_block(self.x, self.x, lambda k: ops.matmul(k, columns))
+        else:
+            images = ops.matmul(self.stored, columns)
+        return self.centre(images.mT) / self.unit
 
     @step
     def dense(self) -> Array:
@@ -81,17 +80,34 @@ def check_size(n: int, count: int) -> None:
         )
 
 
-def operator_of(kernel: Kernel, x: Array) -> Operator:
+def solve(kernel: Kernel, x: Array, goal: Goal) -> tuple[Expansion, str]:
+    """The expansion, and the name of the method that found it."""
+
+    def plain(x: Array, kernel: Kernel) -> tuple[Expansion, str]:
+        return _solve(_operator_of(kernel, x), goal)
+
+    def with_gradient(x: Array, kernel: Kernel) -> tuple[Expansion, str]:
+        return _solve_with_gradient(_operator_of(kernel, x), goal)
+
+    # A kernel function may have parameters of its own.
+    probe = kernel.against(x[:1, :])(x[:1, :]) if callable(kernel.function) else None
+    if any(map(kernel.ops.may_differentiate, (x, kernel.origin, kernel.unit, probe))):
+        return kernel.ops.differentiable(plain, with_gradient, x, kernel)
+    return plain(x, kernel)
+
+
+def _operator_of(kernel: Kernel, x: Array) -> Operator:
     stored = None
     if kernel.function == "precomputed":
         stored = x
     elif x.shape[0] ** 2 * kernel.ops.itemsize(x.dtype) <= STORED_BYTES:
         stored = kernel.matrix(x)
-    return Operator(kernel=kernel, x=x, stored=stored, **_statistics(kernel, x, stored))
+    operator = Operator(kernel=kernel, x=x, stored=stored, **_statistics(kernel, x, stored))
+    check_kernel_matrix(kernel, x, stored, operator.means)
+    return operator
 
 
-def solve(operator: Operator, goal: Goal) -> tuple[Expansion, str, Array]:
-    """The expansion, the name of the method, and whether it converged."""
+def _solve(operator: Operator, goal: Goal) -> tuple[Expansion, str]:
     ops, n = operator.ops, operator.x.shape[0]
     is_traced = ops.is_traced(operator.means)
     if _should_iterate(operator, goal):
@@ -102,21 +118,22 @@ def solve(operator: Operator, goal: Goal) -> tuple[Expansion, str, Array]:
         )
         found = _expansion(operator, ritz.values, ritz.vectors, ritz.residuals, count)
         if not is_traced and converged:
-            return found, "randomized", None
+            return found, "randomized"
         if goal.fraction is None:
             if operator.is_single and (not can_factorise or found.needs_float64):
                 # It is for float64 to finish what float32 could not.
                 resolutions = found.resolutions * (converged if is_traced else 0.0)
-                return found._replace(resolutions=resolutions), "randomized", None
+                return found._replace(resolutions=resolutions), "randomized"
             if not can_factorise:
-                return found, "randomized", converged
+                warn_unless(converged, "kernel PCA", "try a larger tol")
+                return found, "randomized"
     check_size(n, n)
     values, vectors = _all_pairs(operator)
     count = goal.count_among(values)
-    return _expansion(operator, values, vectors, None, count), "gram", None
+    return _expansion(operator, values, vectors, None, count), "gram"
 
 
-def solve_with_gradient(operator: Operator, goal: Goal) -> tuple[Expansion, str, Array]:
+def _solve_with_gradient(operator: Operator, goal: Goal) -> tuple[Expansion, str]:
     """Solve with gradients stopped, then add their effect."""
     ops, n = operator.ops, operator.x.shape[0]
     check_size(n, n)
@@ -126,19 +143,21 @@ def solve_with_gradient(operator: Operator, goal: Goal) -> tuple[Expansion, str,
     is_whole = not _should_iterate(frozen, goal)
     if is_whole:
         values, vectors = _all_pairs(frozen)
-        count, solver, converged = goal.count_among(values), "gram", None
+        count, solver = goal.count_among(values), "gram"
     else:
-        found, solver, converged = solve(frozen, goal)
-        values, vectors = found.roots**2 / frozen.unit, found.roots[:, None] * found.coefficients
+        found, solver = _solve(frozen, goal)
+        values = found.roots**2 / frozen.unit
+        vectors = found.roots[:, None] * found.coefficients
         count = values.shape[0]
     slacks = frozen.tolerance(goal.tolerance.relative).slack(values)
     known = Known(values=values, vectors=vectors, slacks=slacks, is_whole=is_whole)
     growth, turn, _ = perturbation(known, count, operator)
-    values, vectors = values[:count] + growth, vectors[:count, :] + turn
-    expansion = _expansion(operator, values, vectors, None, count)
+    expansion = _expansion(
+        operator, values[:count] + growth, vectors[:count, :] + turn, None, count
+    )
     if not is_whole:
         expansion = expansion._replace(resolutions=found.resolutions)
-    return expansion, solver, converged
+    return expansion, solver
 
 
 def _most(n: int) -> int:
@@ -189,18 +208,10 @@ def _statistics(kernel: Kernel, x: Array, stored: Array | None) -> dict[str, Arr
     else:
         means = ops.map_blocks(average, [stored], kernel.block_rows(n)).mT
         own = diagonal(stored)
-    asymmetry = asymmetry_of(kernel, x, stored)
     trace = xp.sum(own - means)
     noise = n * ops.epsilon(x.dtype) * xp.max(abs(own) + abs(means))
     unit = ops.stop_gradient(nonzero(xp.maximum(abs(trace), noise)))
-    return {"means": means, "trace": trace, "unit": unit, "asymmetry": asymmetry}
-
-
-def _times_kernel(kernel: Kernel, x: Array, stored: Array | None, vectors: Array) -> Array:
-    ops = kernel.ops
-    if stored is None:
-        return kernel.each_block(x, x, lambda block: ops.matmul(block, vectors.mT)).mT
-    return ops.matmul(stored, vectors.mT).mT
+    return {"means": means, "trace": trace, "unit": unit}
 
 
 @step

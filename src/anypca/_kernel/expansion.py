@@ -1,6 +1,6 @@
 """What a kernel solver returns."""
 
-from anypca._backend import Array, Backend, Tree, backend_of
+from anypca._backend import Array, Tree, backend_of
 from anypca._contract import Tolerance
 from anypca._linalg.basics import nonzero, root
 
@@ -21,10 +21,6 @@ class Expansion(Tree):
     trace: Array
     left_out: Array  # The share of the trace that an approximation misses.
     resolutions: Array  # Rounding moves each eigenvalue by the share ε / resolution, at most.
-
-    @property
-    def ops(self) -> Backend:
-        return backend_of(self.roots)
 
     @property
     def needs_float64(self) -> Array:

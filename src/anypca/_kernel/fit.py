@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from anypca._backend import Array, backend_of, is_array, map_arrays, opaque, step
-from anypca._contract import Tolerance, check_matrix_size, warn_unless
+from anypca._contract import Tolerance, check_matrix_size
 from anypca._data.rows import Rows, subtract
 from anypca._data.statistics import Statistics, statistics_about
 from anypca._fitting.finish import leading_signs
 from anypca._fitting.pipeline import checked_statistics
-from anypca._input.data import Data, check_row_count, is_integer
+from anypca._input.axes import is_integer
+from anypca._input.data import Data, check_row_count
 from anypca._input.features import FeatureAxis
 from anypca._input.finite import refuse_non_finite
 from anypca._input.request import Request, check_choice, check_number
@@ -22,7 +23,6 @@ from anypca._kernel import exact, nystrom, precision
 from anypca._kernel.expansion import Expansion
 from anypca._kernel.functions import KERNELS, WITH_GAMMA, Kernel
 from anypca._kernel.model import KernelModel
-from anypca._kernel.symmetry import asymmetry_of, check_symmetry
 from anypca._linalg.basics import hypot, length, nonzero, root
 from anypca._model.spectrum import solver_code
 from anypca._solvers.problem import Goal
@@ -103,7 +103,8 @@ def fit_kernel(
         if landmarks is None:
             rows, expansion, solver = _fit_all_rows(similarity, x, goal)
         else:
-            rows, expansion, solver = _fit_landmarks(similarity, x, limit, goal)
+            rows, expansion = nystrom.solve(similarity, x, limit, goal)
+            solver = "nystrom"
         model = KernelModel(
             **_arrays(expansion, similarity, x, columns),
             similarity=similarity,
@@ -225,45 +226,9 @@ def _typical_length(columns: Statistics, x: Array, kernel: str, ddof: float) -> 
 def _fit_all_rows(kernel: Kernel, x: Array, goal: Goal) -> tuple[Array | None, Expansion, str]:
     x = kernel.ops.cast(x, kernel.unit.dtype)
     if kernel.function == "precomputed":
-        return None, *_solve_exactly(kernel, x, goal)
+        return None, *exact.solve(kernel, x, goal)
     rows = kernel.ops.copy(x)
-    return rows, *_solve_exactly(kernel, rows, goal)
-
-
-def _fit_landmarks(
-    kernel: Kernel, x: Array, count: int, goal: Goal
-) -> tuple[Array, Expansion, str]:
-    kernel, x = map_arrays(kernel.ops.stop_gradient, (kernel, x))
-    rows = nystrom.choose_landmarks(kernel, x, count, goal.seed)
-    _check_finite(kernel.diagonal(rows))
-    check_symmetry(asymmetry_of(kernel, rows, None))
-    return rows, nystrom.solve(kernel, x, rows, goal), "nystrom"
-
-
-def _solve_exactly(kernel: Kernel, x: Array, goal: Goal) -> tuple[Expansion, str]:
-    def by(solve: Callable[..., Any], x: Array, kernel: Kernel) -> tuple[Expansion, str]:
-        operator = exact.operator_of(kernel, x)
-        _check_finite(operator.means)
-        check_symmetry(operator.asymmetry)
-        expansion, solver, converged = solve(operator, goal)
-        if converged is not None:
-            warn_unless(converged, "kernel PCA", "try a larger tol")
-        return expansion, solver
-
-    plain, ruled = (functools.partial(by, s) for s in (exact.solve, exact.solve_with_gradient))
-    # A kernel function may have parameters of its own.
-    probe = kernel.against(x[:1, :])(x[:1, :]) if callable(kernel.function) else None
-    if any(map(kernel.ops.may_differentiate, (x, kernel.origin, kernel.unit, probe))):
-        return kernel.ops.differentiable(plain, ruled, x, kernel)
-    return plain(x, kernel)
-
-
-def _check_finite(values: Array) -> None:
-    ops = backend_of(values)
-    if ops.holds(ops.xp.isfinite(values)) is False:
-        raise ValueError(
-            "the kernel matrix contains NaN or infinity; check the kernel's parameters, or scale x"
-        )
+    return rows, *exact.solve(kernel, rows, goal)
 
 
 @step
@@ -273,7 +238,8 @@ def _arrays(expansion: Expansion, kernel: Kernel, x: Array, columns: Statistics)
     size = kernel.unit[0, 0] if kernel.function == "linear" else 1.0
     # A kernel may turn NaN into a finite number. Under tracing, the last term keeps it in sight.
     signs = leading_signs(expansion.scores.mT) + 0 * ops.stop_gradient(length(columns.spread))
-    scores, slopes = expansion.scores * signs.mT, None
+    scores = expansion.scores * signs.mT
+    slopes = None
     if kernel.function != "precomputed":
         sums = ops.reduce_blocks(
             lambda block, z: ops.inner(z, subtract(block, columns.mean)),

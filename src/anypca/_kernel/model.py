@@ -138,7 +138,8 @@ class KernelModel(Spectrum):
             # the gain is under the rounding, which must not decide.
             is_better = total > nearness * (1 - _ROUNDINGS * ops.epsilon(total.dtype))
             onward = ops.matmul(pulls, rows) / xp.where(is_better, total, 1.0)
-            best, nearness = xp.where(is_better, trial, best), xp.maximum(total, nearness)
+            best = xp.where(is_better, trial, best)
+            nearness = xp.maximum(total, nearness)
             trial = xp.where(is_better, onward, (best + trial) / 2)
         return best
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from anypca._backend import Array, backend_of, map_arrays, step
 from anypca._contract import Tolerance
+from anypca._kernel.checks import check_kernel_matrix
 from anypca._kernel.expansion import ROUNDINGS, Expansion, resolutions_of, roots_and_gains
 from anypca._kernel.functions import Kernel
 from anypca._linalg.basics import diagonal, nonzero, root, squared_norms
@@ -19,14 +20,25 @@ from anypca._solvers.problem import Goal
 
 _ROUNDS = 12  # Landmarks are drawn in this many blocks.
 # They are drawn from a sample with this many rows for each: more, while the sample stays small.
-_FEWEST_CANDIDATES, _MOST_CANDIDATES, _SMALL_SAMPLE = 2, 8, 4096
+_FEWEST_CANDIDATES, _MOST_CANDIDATES = 2, 8
+_SMALL_SAMPLE = 4096
 _SHORTEST_WAIT = 1e-9
 _NULL_ROUNDINGS = 2  # The pseudo-inverse drops eigenvalues within this many roundings of the norm.
 _INVERSE_ROUNDINGS = 8  # In each entry of K(L, L), as its pseudo-inverse feels them.
 _GRAM_ROWS = 2048  # Fewer would make a slow product.
 
 
-def choose_landmarks(kernel: Kernel, x: Array, count: int, seed: int) -> Array:
+def solve(kernel: Kernel, x: Array, m: int, goal: Goal) -> tuple[Array, Expansion]:
+    """m landmarks, and the expansion over them. No gradient passes through either."""
+    kernel, x = map_arrays(kernel.ops.stop_gradient, (kernel, x))
+    landmarks = _choose_landmarks(kernel, x, m, goal.seed)
+    check_kernel_matrix(kernel, landmarks, None, kernel.diagonal(landmarks))
+    values, whole = _all_components(kernel, x, landmarks)
+    count = goal.count_among(values / nonzero(whole.trace))
+    return landmarks, _first(whole, kernel, x, landmarks, count)
+
+
+def _choose_landmarks(kernel: Kernel, x: Array, count: int, seed: int) -> Array:
     """Draw rows from a sample, each by how badly it is yet explained.
 
     See Chen, Epperly, Tropp and Webber, "Randomly pivoted Cholesky" (2022).
@@ -76,17 +88,12 @@ def _inverse_root(matrix: Array) -> tuple[Array, Array]:
     return gains[:, None] * vectors, 1 - 2 * ops.cast(values < 0, dtype)
 
 
-def solve(kernel: Kernel, x: Array, landmarks: Array, goal: Goal) -> Expansion:
-    values, whole = _all_components(kernel, x, landmarks)
-    count = goal.count_among(values / nonzero(whole.trace))
-    return _first(whole, kernel, x, landmarks, count)
-
-
 @step
 def _all_components(kernel: Kernel, x: Array, landmarks: Array) -> tuple[Array, Expansion]:
     ops, xp, dtype = kernel.ops, kernel.ops.xp, landmarks.dtype
     n, m = x.shape[0], landmarks.shape[0]
-    matrix, among = kernel.against(landmarks), kernel.matrix(landmarks)
+    matrix = kernel.against(landmarks)
+    among = kernel.matrix(landmarks)
     basis, signs = _inverse_root(among)
     guess = ops.column_sums(among) / m  # Near the mean, so that centring afterwards is accurate.
 
@@ -134,7 +141,8 @@ def _first(whole: Expansion, kernel: Kernel, x: Array, landmarks: Array, count: 
     ops = kernel.ops
     # A product with this keeps the first components, and adds null ones if there are too few.
     keep = ops.xp.eye(count, landmarks.shape[0], dtype=landmarks.dtype, device=ops.device)
-    coefficients, shift = ops.matmul(keep, whole.coefficients), ops.matmul(whole.shift, keep.mT)
+    coefficients = ops.matmul(keep, whole.coefficients)
+    shift = ops.matmul(whole.shift, keep.mT)
     return whole._replace(
         roots=ops.xp.sum(keep * whole.roots, axis=1),
         coefficients=coefficients,
