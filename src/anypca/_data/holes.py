@@ -52,7 +52,8 @@ def _maxima(rows: Rows) -> Array:
         x = ops.cast(x, ops.wide)
         is_hole = is_skipped = xp.isnan(x)
         if weights is not None:
-            is_hole, is_skipped = is_hole & (weights > 0), is_hole | (weights == 0)
+            is_skipped = is_hole | (weights == 0)
+            is_hole = is_hole & (weights > 0)
         terms = [xp.where(is_skipped, -math.inf, signed) for signed in (-x, x)]
         terms.append(ops.cast(is_hole, x.dtype))
         return xp.stack([xp.max(term, axis=-2, keepdims=True) for term in terms])
@@ -61,43 +62,41 @@ def _maxima(rows: Rows) -> Array:
     return ops.reduce_blocks(of_block, [rows.x, rows.weights], size, xp.maximum)
 
 
-def mean_and_spread(source: Source, extent: Extent) -> tuple[Array, Array]:
-    """Those of the entries that each column has. For a constant column both are exact."""
+class Observed(NamedTuple):
+    """The mean and the spread, (1, d), of each column's entries. A constant column's are exact."""
+
+    mean: Array
+    spread: Array
+    used: float  # The rows of nonzero weight.
+
+
+def observed_in(source: Source, extent: Extent) -> Observed:
     unit = extent.highest / 2 - extent.lowest / 2
     mean = extent.lowest + unit
     for _ in range(2):  # The second round is about the mean, where the squares do not cancel.
-        counts, totals, squares = sum_blocks(source, _powers, mean, nonzero(unit))
+        used, counts, totals, squares = sum_blocks(source, mean, nonzero(unit), _powers)
         offset = totals / counts
         mean = mean + unit * offset
-    return mean, unit * root(squares / counts - offset**2)
+    return Observed(mean, unit * root(squares / counts - offset**2), float(used[0, 0]))
 
 
-def _powers(block: Block, _: None) -> tuple[Array, ...]:
-    terms = block.is_seen, block.rows, block.rows**2
-    return tuple(backend_of(a).inner(block.weights, a) for a in terms)
-
-
-def rows_with_weight(source: Source, origin: Array, unit: Array) -> float:
-    return float(sum_blocks(source, _count_weighted, origin, unit)[0, 0])
-
-
-def _count_weighted(block: Block, _: None) -> Array:
-    ops = backend_of(block.weights)
-    return ops.column_sums(ops.cast(block.weights > 0, block.weights.dtype))
+def _powers(block: Block) -> tuple[Array, ...]:
+    ops, (rows, is_seen, weights) = backend_of(block.rows), block
+    used = ops.column_sums(ops.cast(weights > 0, weights.dtype))
+    return used, *(ops.inner(weights, power) for power in (is_seen, rows, rows**2))
 
 
 def sum_blocks(
     source: Source,
-    function: Callable[[Block, Any], T],
     origin: Array,
     unit: Array,
-    argument: Any = None,
+    function: Callable[..., T],
+    *args: Any,
     width: int = 0,
 ) -> T:
-    """The sum of `function(block, argument)`, whose temporaries are `width` wide."""
-    return source.reduce(
-        functools.partial(_sum_of_part, (function, origin, unit, argument, width)), add
-    )
+    """The sum of `function(block, *args)`, whose temporaries are `width` wide."""
+    of_part = functools.partial(_sum_of_part, (origin, unit, function, args, width))
+    return source.reduce(of_part, add)
 
 
 def _sum_of_part(arguments: tuple[Any, ...], rows: Rows, _: slice) -> Any:
@@ -106,12 +105,7 @@ def _sum_of_part(arguments: tuple[Any, ...], rows: Rows, _: slice) -> Any:
 
 @step
 def _sum(
-    rows: Rows,
-    function: Callable[[Block, Any], T],
-    origin: Array,
-    unit: Array,
-    argument: Any,
-    width: int,
+    rows: Rows, origin: Array, unit: Array, function: Callable[..., T], args: Any, width: int
 ) -> T:
     ops = rows.ops
     xp = ops.xp
@@ -124,10 +118,8 @@ def _sum(
             weights = xp.ones_like(x[:, :1])
         else:
             is_seen &= weights > 0
-        block = Block(
-            xp.where(is_seen, x, 0.0), ops.cast(is_seen, x.dtype), ops.cast(weights, x.dtype)
-        )
-        return function(block, argument)
+        x = xp.where(is_seen, x, 0.0)
+        return function(Block(x, ops.cast(is_seen, x.dtype), ops.cast(weights, x.dtype)), *args)
 
     size = ops.block_rows(ops.itemsize(ops.wide) * max(rows.shape[-1], width), FEWEST_ROWS)
     return ops.reduce_blocks(of_block, [rows.x, rows.weights], size)
@@ -177,7 +169,8 @@ def _reduce_filled(
     rows: Rows,
     columns: slice,
 ) -> T:
-    ops, length, first = rows.ops, rows.shape[cut], columns.start or 0
+    ops, length = rows.ops, rows.shape[cut]
+    first = columns.start or 0
     line_bytes = ops.itemsize(rows.dtype) * rows.shape[1 - cut]
     size = max(ops.profile.most_block_bytes // (_COPIES * line_bytes), 1)
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from anypca._backend import Array, step
 from anypca._contract import MATRIX_LIMIT, warn_unless
-from anypca._data.holes import Extent, Filled, extent_of, mean_and_spread, rows_with_weight
+from anypca._data.holes import Extent, Filled, extent_of, observed_in
 from anypca._data.rows import Rows, Source
 from anypca._fitting.expected import ExpectedScatter
 from anypca._fitting.factor_analysis import fit_factors
@@ -31,7 +31,9 @@ from anypca._model.model import Model
 _TOLERANCE = 1e-4  # In any precision, since the holes leave far more doubt than this.
 # As many factors as components would understate the correlations, so there are twice as many, or
 # this many more, where there are the rows to determine them.
-_FEWEST_SPARE_FACTORS, _ROWS_PER_FACTOR = 6, 10
+_FEWEST_SPARE_FACTORS = 6
+_ROWS_PER_FACTOR = 10
+_FIRST_NOISE = 0.5  # A share of each feature's spread.
 _FEWEST_BLOCKS = 4  # With no more features than so many blocks of vectors, iterating saves nothing.
 
 
@@ -45,8 +47,14 @@ def fit_em(source: Source, plan: Plan, refuse: Refusal) -> Model:
     _check_columns(extent, plan.request.features.names)
     tolerance = plan.goal.tolerance._replace(relative=plan.request.tol or _TOLERANCE)
     plan = dataclasses.replace(plan, goal=plan.goal._replace(tolerance=tolerance))
-    centre, spread = _centre_and_spread(source, plan, extent)
-    return _model_of(_expected_scatter(source, plan, refuse, centre, spread), spread, plan, refuse)
+    centre, spread, used = observed_in(source, extent)
+    if plan.center is not True:  # The spread is then about the given centre.
+        given = 0 * centre if plan.center is False else plan.center[:1, :]
+        centre, spread = given, hypot(spread, centre - given)
+    n = max(float(plan.n_samples), used)  # Weights that are proportions make the rows no fewer.
+    start = _first_guess(source, plan, refuse, centre, nonzero(spread), n)
+    scatter = fit_factors(start, n, plan.center is True, tolerance.relative)
+    return _model_of(scatter, spread, plan, refuse)
 
 
 def _check_supported(source: Source, plan: Plan) -> None:
@@ -69,15 +77,6 @@ def _check_columns(extent: Extent, names: Names | None) -> None:
         raise ValueError(f"x has no values in column {list_names(labels)}; drop such columns")
 
 
-def _centre_and_spread(source: Source, plan: Plan, extent: Extent) -> tuple[Array, Array]:
-    """The first centre, and the root mean square of each column's entries about it."""
-    mean, spread = mean_and_spread(source, extent)
-    if plan.center is True:
-        return mean, spread
-    centre = 0 * mean if plan.center is False else plan.center[:1, :]
-    return centre, hypot(spread, mean - centre)
-
-
 def _count_factors(plan: Plan, n: float, d: int) -> int:
     k = plan.n_components
     supported = min(int(n / _ROWS_PER_FACTOR), plan.max_components)
@@ -91,20 +90,17 @@ def _count_factors(plan: Plan, n: float, d: int) -> int:
     return count
 
 
-def _expected_scatter(
-    source: Source, plan: Plan, refuse: Refusal, centre: Array, spread: Array
+def _first_guess(
+    source: Source, plan: Plan, refuse: Refusal, centre: Array, unit: Array, n: float
 ) -> ExpectedScatter:
-    unit = nonzero(spread)
-    # Weights that are proportions do not make the rows any fewer.
-    n = max(float(plan.n_samples), rows_with_weight(source, centre, unit))
+    """The loadings are those of the standardised data, with the centre in its holes."""
     count = _count_factors(plan, n, source.shape[-1])
     found = min(count, plan.goal.rank)
     goal = plan.goal._replace(count=found, nulls=count - found)
     wider = dataclasses.replace(plan, goal=goal, n_components=count)
     start = _fit_filled(source, wider, refuse, centre, unit)
     loadings = start.components * start.singular_values[:, None] / math.sqrt(plan.n_samples)
-    fits_mean, tolerance = plan.center is True, goal.tolerance.relative
-    centre, imputer = fit_factors(source, n, centre, unit, loadings, fits_mean, tolerance)
+    imputer = Imputer(loadings=loadings, noise=source.ops.xp.full_like(unit, _FIRST_NOISE))
     return ExpectedScatter(source, centre, unit, imputer)
 
 

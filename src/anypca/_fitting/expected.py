@@ -4,16 +4,18 @@ It is that of the rows with conditional means in their holes, plus the holes' co
 covariances.
 """
 
-import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 from anypca._backend import Array
 from anypca._data.holes import Block, sum_blocks
 from anypca._data.rows import Source
 from anypca._model.imputer import Imputer
 
+T = TypeVar("T")
 
-@dataclasses.dataclass(frozen=True)
-class ExpectedScatter:
+
+class ExpectedScatter(NamedTuple):
     """That of (x - centre) / unit, which is what the imputer models."""
 
     source: Source
@@ -21,18 +23,22 @@ class ExpectedScatter:
     unit: Array  # (1, d)
     imputer: Imputer
 
+    def summed(self, function: Callable[..., T], *args: Any, more_width: int = 0) -> T:
+        """The sum over the blocks of `function(block, imputer, *args)`."""
+        source, centre, unit, imputer = self
+        width = imputer.width + more_width
+        return sum_blocks(source, centre, unit, function, imputer, *args, width=width)
+
     def diagonal(self) -> Array:
         """(1, d)"""
-        imputer = self.imputer
-        return sum_blocks(self.source, _diagonal, self.centre, self.unit, imputer, imputer.width)
+        return self.summed(_diagonal)
 
     def product(self, vectors: Array) -> Array:
         """These rows, (m, d), times the scatter."""
         ops, loadings = self.source.ops, self.imputer.loadings
         (rank, d), count = loadings.shape, vectors.shape[0]
         pairs = ops.xp.reshape(loadings.mT[:, :, None] * vectors.mT[:, None, :], (d, rank * count))
-        arguments, width = (self.imputer, vectors, pairs), self.imputer.width + rank * count
-        direct, shared = sum_blocks(self.source, _product, self.centre, self.unit, arguments, width)
+        direct, shared = self.summed(_product, vectors, pairs, more_width=rank * count)
         shared = ops.xp.reshape(shared, (d, rank, count))
         return direct + ops.xp.sum(loadings.mT[:, :, None] * shared, axis=-2).mT
 
@@ -44,10 +50,11 @@ def _diagonal(block: Block, imputer: Imputer) -> Array:
     return imputer.ops.inner(weights, rows**2 + (1 - is_seen) * in_holes)
 
 
-def _product(block: Block, arguments: tuple[Imputer, Array, Array]) -> tuple[Array, Array]:
+def _product(block: Block, imputer: Imputer, vectors: Array, pairs: Array) -> tuple[Array, Array]:
     """The part from the filled rows and the noise, and that from the doubt about the factors."""
-    (rows, is_seen, weights), (imputer, vectors, pairs) = block, arguments
-    ops, factors, is_hole = imputer.ops, imputer.factors(rows, is_seen), 1 - is_seen
+    ops, (rows, is_seen, weights) = imputer.ops, block
+    factors = imputer.factors(rows, is_seen)
+    is_hole = 1 - is_seen
     xp, (n, rank) = ops.xp, factors.means.shape
     filled = rows + is_hole * imputer.expected(factors)
     direct = ops.inner(weights * ops.matmul(filled, vectors.mT), filled)

@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from anypca._backend import Array, step
 from anypca._contract import AccuracyWarning, _callers_level
-from anypca._data.holes import Block, sum_blocks
+from anypca._data.holes import Block
 from anypca._data.progress import with_progress
-from anypca._data.rows import Source
+from anypca._fitting.expected import ExpectedScatter
 from anypca._linalg.basics import root
 from anypca._model.imputer import (
     LEAST_NOISE_POWER,
@@ -27,7 +27,6 @@ from anypca._model.imputer import (
 )
 
 _MOST_ROUNDS = 2000
-_FIRST_NOISE = 0.5  # A share of each feature's spread.
 # The noise falls by no more than this factor in a round, so that small factors form after the large
 # ones. Otherwise they can settle on what the filled holes have left of the large ones.
 _COOLING = 0.5
@@ -45,29 +44,22 @@ class _Sums(NamedTuple):
 
 
 def fit_factors(
-    source: Source,
-    n: float,
-    centre: Array,
-    unit: Array,
-    loadings: Array,
-    fits_mean: bool,
-    tolerance: float,
-) -> tuple[Array, Imputer]:
-    """The centre, and the model of (x - centre) / unit, from a first centre and loadings.
+    scatter: ExpectedScatter, n: float, fits_mean: bool, tolerance: float
+) -> ExpectedScatter:
+    """The scatter under the likeliest centre and imputer, which are sought from those it has.
 
     Against the priors, the data counts as `n` rows.
     It stops when a round adds less than `tolerance` to the log-likelihood of the average entry.
     """
-    xp = source.ops.xp
-    imputer = Imputer(loadings=loadings, noise=xp.full_like(unit, _FIRST_NOISE))
+    xp = scatter.source.ops.xp
     previous = -math.inf
     for _ in with_progress(iter(range(_MOST_ROUNDS)), None, "round"):
-        sums = sum_blocks(source, _expect, centre, unit, imputer, imputer.width)
-        move, imputer = _maximise(imputer, _as_of(sums, n), fits_mean)
-        centre = centre + move * unit
+        sums = scatter.summed(_expect)
+        move, imputer = _maximise(scatter.imputer, _as_of(sums, n), fits_mean)
+        scatter = scatter._replace(centre=scatter.centre + move * scatter.unit, imputer=imputer)
         likelihood = float(sums.log_likelihood[0, 0] / xp.sum(sums.products[:, -1]))
         if likelihood - previous < tolerance:
-            return centre, imputer
+            return scatter
         previous = likelihood
     warnings.warn(
         f"missing='em' did not converge in {_MOST_ROUNDS} rounds: the entries that are there "
@@ -75,7 +67,7 @@ def fit_factors(
         AccuracyWarning,
         stacklevel=_callers_level(),
     )
-    return centre, imputer
+    return scatter
 
 
 def _expect(block: Block, imputer: Imputer) -> _Sums:
@@ -111,7 +103,8 @@ def _maximise(imputer: Imputer, sums: _Sums, fits_mean: bool) -> tuple[Array, Im
     noise = _noise(imputer, squares, sums.products[:, -1:].mT)
 
     moments = as_matrices(sums.moments / sums.moments[:, -1:], rank + 1)[0, ...]
-    loadings, covariance, move = new[:rank, :], moments[:rank, :rank], 0 * new[:1, :]
+    loadings, covariance = new[:rank, :], moments[:rank, :rank]
+    move = 0 * new[:1, :]
     if fits_mean:
         mean = moments[rank:, :rank]
         covariance = covariance - mean.mT * mean
