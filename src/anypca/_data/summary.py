@@ -20,9 +20,8 @@ from anypca._linalg.eigen import all_eigenpairs, square_root
 
 T = TypeVar("T")
 
-_LONG = (
-    4  # With fewer rows than this for each column, some direction is too faint for a quick product.
-)
+# With fewer rows than this for each column, some direction is too faint for a quick product.
+_LONG = 4
 _SAFETY = 0.75  # The share of the tolerance that the summary may use up.
 
 
@@ -34,14 +33,12 @@ class Factor(Tree):
     def scaled(self, gains: Array) -> Self:
         return self._replace(matrix=self.matrix * gains)
 
-    def moved(self, row: Array) -> Self:
-        return self._stacked(row)
+    def moved(self, *rows: Array) -> "Factor":
+        """With the scatter of these rows added."""
+        return _compact(self.ops.xp.concat([self.matrix, *rows], axis=-2))
 
-    def pooled(self, gains: Array, other: Self, other_gains: Array, between: Array) -> Self:
-        return self.scaled(gains)._stacked(other.matrix * other_gains, between)
-
-    def _stacked(self, *others: Array) -> Self:
-        return _compact(backend_of(self.matrix).xp.concat([self.matrix, *others], axis=-2))  # type: ignore[return-value]
+    def pooled(self, gains: Array, other: Self, other_gains: Array, between: Array) -> "Factor":
+        return self.scaled(gains).moved(other.matrix * other_gains, between)
 
 
 def _compact(rows: Array) -> Factor:
@@ -65,6 +62,11 @@ class Summary(Tree):
     def is_single(self) -> bool:
         """Whether it is of float32 rows."""
         return isinstance(self.high.scatter, Scatter)
+
+    @property
+    def dtype(self) -> DType:
+        """That of the rows, and so of results."""
+        return self.ops.xp.float32 if self.is_single else self.ops.wide
 
     def apply(self, function: Callable[..., T], *args: Any) -> T:
         """`function(statistics, *args)` in float64."""
@@ -115,9 +117,8 @@ def _joined(summary: Summary) -> Statistics:
 
 def _sum(wide: Any, narrow: Any) -> Any:
     if isinstance(wide, Tree):
-        return wide._replace(
-            **{key: _sum(v, getattr(narrow, key)) for key, v in vars(wide).items()}
-        )
+        sums = {key: _sum(value, getattr(narrow, key)) for key, value in vars(wide).items()}
+        return wide._replace(**sums)
     return wide + backend_of(wide).cast(narrow, wide.dtype) if is_array(wide) else wide
 
 
@@ -148,25 +149,27 @@ def summary_of(
     `statistics_in(precision)` takes a pass over the rows. A `tol` of 0 skips the quick product.
     """
     ops, (n, d) = rows.ops, rows.shape[-2:]
-    is_single, is_split = rows.dtype == ops.xp.float32, _needs_two_floats(ops)
-    is_long, is_sparse = n >= _LONG * d, rows.filled is not None
-    can_widen = (
-        is_single and not is_split and (ops.profile.quick_float64 or is_sparse or not is_long)
-    )
+    is_single = rows.dtype == ops.xp.float32
+    is_split = _needs_two_floats(ops)
+    is_long = n >= _LONG * d
+    is_sparse = rows.filled is not None
+    can_widen = is_single and not is_split
 
     def stored(statistics: Statistics) -> Summary:
         return ops.in_float64(_first_stored, statistics, rows.count, is_single, is_split)
 
-    if can_widen and (is_sparse or not is_long or not tol):
+    widens_quickly = can_widen and ops.profile.quick_float64
+    if (can_widen and (is_sparse or not is_long)) or (widens_quickly and not tol):
         return stored(statistics_in(ops.wide)), 0.0
     if not is_long:
         return stored(_with_factor(rows, statistics_in(None))), 0.0
     statistics = statistics_in(ops.wide if is_sparse else rows.dtype)
 
     def exactly() -> tuple[Summary, float]:
-        if can_widen:
+        if widens_quickly:
             return stored(statistics_in(ops.wide)), 0.0
-        return stored((_with_rotation if is_single else _with_factor)(rows, statistics)), 0.0
+        remeasured = _with_rotation if is_single else _with_factor
+        return stored(remeasured(rows, statistics)), 0.0
 
     if not tol:
         return exactly()
@@ -219,7 +222,8 @@ class _Rotated(Tree):
 
 def _standardised(rows: Rows, statistics: Statistics) -> tuple[Centred, Array]:
     """The rows with columns of one size, and the unit that takes them back."""
-    is_single, is_sparse = rows.dtype == rows.ops.xp.float32, rows.filled is not None
+    is_single = rows.dtype == rows.ops.xp.float32
+    is_sparse = rows.filled is not None
     statistics = statistics._replace(count=nonzero(statistics.count))  # No row may count.
     centring, scatter = centring_for(statistics, True, True, 0.0, is_single, is_sparse)
     return Centred(rows, centring.terms, rows.count, scatter), centring.scale * centring.size

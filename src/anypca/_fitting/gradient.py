@@ -23,18 +23,18 @@ Fit = Callable[[Rows, Plan], Model]
 def fit_differentiably(rows: Rows, plan: Plan, fit: Fit) -> Model:
     """The model of `fit`, with derivatives by the rows, their weights, a centre and a scale."""
 
-    def plain(rows: Rows, center: Array, scale: Array) -> Model:
-        given = dataclasses.replace(plan, center=center, standardize=scale, n_samples=rows.count)
-        return fit(rows, given)
+    def plan_for(rows: Rows, center: Array, scale: Array) -> Plan:
+        return dataclasses.replace(plan, center=center, standardize=scale, n_samples=rows.count)
 
-    def ruled(rows: Rows, center: Array, scale: Array) -> Model:
-        frozen, *options = map_arrays(rows.ops.stop_gradient, (rows, center, scale))
-        fixed = dataclasses.replace(
-            plan, center=options[0], standardize=options[1], n_samples=frozen.count
-        )
-        return _with_derivatives(_fit_for_gradient(frozen, fixed, fit), rows, center, scale)
+    def plain(rows: Rows, *options: Array) -> Model:
+        return fit(rows, plan_for(rows, *options))
 
-    return rows.ops.differentiable(plain, ruled, rows, plan.center, plan.standardize)
+    def with_gradient(rows: Rows, *options: Array) -> Model:
+        frozen, fixed = map_arrays(rows.ops.stop_gradient, (rows, options))
+        model, known = _fit_for_gradient(frozen, plan_for(frozen, *fixed), fit)
+        return _with_derivatives(model, known, rows, *options)
+
+    return rows.ops.differentiable(plain, with_gradient, rows, plan.center, plan.standardize)
 
 
 def _fit_for_gradient(rows: Rows, plan: Plan, fit: Fit) -> tuple[Model, Known]:
@@ -67,9 +67,10 @@ def _with_count(plan: Plan, count: int) -> Plan:
 def _whole_pays(rows: Rows, count: int) -> bool:
     """Whether a direct method's other eigenpairs cost less than iterating in their place."""
     *stack, n, d = rows.shape
-    profile, problems, short = rows.ops.profile, math.prod(stack), min(n, d)
+    profile, short = rows.ops.profile, min(n, d)
     if count > cost.most_worth_filtering(profile, (*stack, short, short)):
         return True  # They are found anyway.
+    problems = math.prod(stack)
     one_pass = problems * n * d * (4 * count + profile.entry_cost) + profile.step_cost
     return problems * profile.eigh_cost(short) <= _tuning.USUAL_GRADIENT_PASSES * one_pass
 
@@ -82,8 +83,7 @@ def _known(model: Model, tolerance: Tolerance, is_whole: bool) -> Known:
     return Known(values=roots**2, vectors=model.components, slacks=slacks, is_whole=is_whole)
 
 
-def _with_derivatives(fitted: tuple[Model, Known], rows: Rows, *options: Array) -> Model:
-    model, known = fitted
+def _with_derivatives(model: Model, known: Known, rows: Rows, *options: Array) -> Model:
     live = live_statistics(model, rows, *options)
     n, d = rows.shape[-2:]
     is_formed = rows.filled is None and known.is_whole and d <= n

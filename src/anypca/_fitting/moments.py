@@ -3,11 +3,12 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
 
-from anypca._backend import Array, Backend, DType, Tree, is_array, static
+from anypca._backend import Array, Backend, Tree, is_array, static
 from anypca._contract import check_matrix_size, default_tol, warn_unless
 from anypca._data.centring import centring_for
 from anypca._data.statistics import Statistics
@@ -23,6 +24,8 @@ from anypca._model.model import Model
 from anypca._solvers.choice import first_method
 
 TOO_WIDE = "fit_stream(batches, k, reread=True) needs no such matrix, and reads the rows again"
+_NO_ROWS = "there are no rows: every batch was empty or left out, or there was none"
+_ROUNDED = 1 + 2.0**-20  # JAX may have rounded a tolerance to float32.
 
 
 class Moments(Tree, HasFeatures):
@@ -55,7 +58,9 @@ class Moments(Tree, HasFeatures):
     @property
     def mean(self) -> Array:
         """The mean of each feature, of shape (..., d)."""
-        return self._result(self._summary().high.mean[..., 0, :])
+        summary = self._summary()
+        with summary.ops.session():
+            return summary.ops.cast(summary.high.mean[..., 0, :], summary.dtype)
 
     def variance(self, ddof: float = 1) -> Array:
         """The variance of each feature, of shape (..., d), which divides by n - ddof."""
@@ -83,21 +88,17 @@ class Moments(Tree, HasFeatures):
         check_row_count(weights.samples, (weights.used, d))
         if stack or ops.is_traced(summary.high.mean):
             request.check_fixed_count("for a stack" if stack else "under tracing")
+        like, dtype = summary.high.mean, summary.dtype
         with ops.session():
-            plan = make_plan(request, weights, (weights.used, d), ops, self._dtype())
-            if not ops.is_traced(self.error):
-                advice = "pass the same tol to moments, and do not mix float32 batches with float64"
-                warn_unless(
-                    np.asarray(float(self.error)) <= _ROUNDED * plan.goal.tolerance.relative,
-                    "these moments",
-                    advice,
-                )
-            options = ops.beside((plan.center, plan.standardize), summary.high.mean)
+            plan = make_plan(request, weights, (weights.used, d), ops, dtype)
+            self._warn_if_coarser(plan.goal.tolerance.relative)
+            options = ops.beside((plan.center, plan.standardize), like)
             model = summary.apply(functools.partial(_fitted, plan=plan), *options)
-            model = model._converted(ops, self._dtype())._with_fixed_structure()
+            model = model._converted(ops, dtype)._with_fixed_structure()
             count = weights.count
-            count = ops.cast(count[..., 0, 0], self._dtype()) if is_array(count) else count
-            return ops.beside(model._replace(count=count), summary.high.mean)
+            if is_array(count):
+                count = ops.cast(count[..., 0, 0], dtype)
+            return ops.beside(model._replace(count=count), like)
 
     def to(self, like: Any) -> Self:
         """The same moments in the library and on the device of an array, and at most as precise."""
@@ -112,10 +113,10 @@ class Moments(Tree, HasFeatures):
             return NotImplemented
         if self.summary is None or other.summary is None:
             return other if self.summary is None else self
-        features, ops = self.features.joined(other.features), self.summary.ops
-        is_single = ops.wide == ops.xp.float32 or (
-            self.summary.is_single and other.summary.is_single
-        )
+        ops = self.summary.ops
+        features = self.features.joined(other.features)
+        are_single = self.summary.is_single and other.summary.is_single
+        is_single = are_single or ops.wide == ops.xp.float32
         with ops.session():
             mine = self.summary.converted(ops, is_single)
             other = self._aligned(other._converted(ops, is_single))
@@ -140,18 +141,13 @@ class Moments(Tree, HasFeatures):
 
     def _summary(self) -> Summary:
         if self.summary is None:
-            raise ValueError(
-                "there are no rows: every batch was empty or left out, or there was none"
-            )
+            raise ValueError(_NO_ROWS)
         return self.summary
 
-    def _dtype(self) -> DType:
-        ops = self._summary().ops
-        return ops.xp.float32 if self._summary().is_single else ops.wide
-
-    def _result(self, a: Array) -> Array:
-        with (ops := self._summary().ops).session():
-            return ops.cast(a, self._dtype())
+    def _warn_if_coarser(self, tol: float) -> None:
+        if not self._summary().ops.is_traced(self.error):
+            advice = "pass the same tol to moments, and do not mix float32 batches with float64"
+            warn_unless(np.asarray(float(self.error)) <= _ROUNDED * tol, "these moments", advice)
 
     def _count(self) -> Array:
         """A float where it can be."""
@@ -167,15 +163,15 @@ class Moments(Tree, HasFeatures):
             enough = self._summary().high.mean.shape[-1] + 1
             return Weights(None, count, math.nan, enough, enough)
         if not float(self.rows):
-            Moments()._summary()
+            raise ValueError(_NO_ROWS)
         least = float(ops.to_numpy(count).min()) if is_array(count) else count
         return Weights.of_counts(count, least, int(self.rows))
 
-    def _moment(self, function: Any, ddof: float) -> Array:
-        weights = self._weights()
+    def _moment(self, function: Callable[[Statistics, float], Array], ddof: float) -> Array:
+        summary, weights = self._summary(), self._weights()
         check_count(weights.least, ddof, weights.least != weights.used)
-        with self._summary().ops.session():
-            return self._result(self._summary().apply(function, float(ddof)))
+        with summary.ops.session():
+            return summary.ops.cast(summary.apply(function, float(ddof)), summary.dtype)
 
     def _converted(self, ops: Backend, is_single: bool) -> Self:
         summary = self._summary()
@@ -201,9 +197,6 @@ class Moments(Tree, HasFeatures):
         ops, places = self._summary().ops, {name: i for i, name in enumerate(others)}
         order = ops.from_numpy(np.array([places[name] for name in names]), ops.arange(1).dtype)
         return other._replace(summary=other._summary().reordered(order))
-
-
-_ROUNDED = 1 + 2.0**-20  # JAX may have rounded a tolerance to float32.
 
 
 def _larger(a: Array, b: Array) -> Array:

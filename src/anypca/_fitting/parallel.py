@@ -18,9 +18,11 @@ from anypca._fitting.plan import Plan
 _PERCENTILE = 95
 _DRAWS = 100
 # Large data gets fewer, as its shuffled spectrum hardly varies. 19 still have a 95th percentile.
-_DRAWS_IF_LARGE, _LARGE_ENTRIES = 19, 2**20
+_DRAWS_IF_LARGE = 19
+_LARGE_ENTRIES = 2**20
+_FEWEST_DRAWS = 5
 # The draws stop once a threshold this many deviations either side of their mean gives one count.
-_FEWEST_DRAWS, _BEYOND_DOUBT = 5, 8
+_BEYOND_DOUBT = 8
 _FIRST_COUNT, _GROWTH = 32, 4  # Of the components that are compared.
 _TOLERANCE = 1e-4
 _INDEX_BYTES = 8
@@ -79,7 +81,8 @@ def _rows_that_count(rows: Rows) -> Array:
 def _shuffled(x: Array, rng: np.random.Generator) -> Array:
     """A copy with each column in an order of its own, the same on every backend."""
     ops, (n, d) = backend_of(x), x.shape
-    width, parts = max(ops.profile.block_bytes // (_INDEX_BYTES * n), 1), []
+    width = max(ops.profile.block_bytes // (_INDEX_BYTES * n), 1)
+    parts = []
     for start in range(0, d, width):
         columns = x[:, start : min(start + width, d)].mT
         order = rng.permuted(np.tile(np.arange(n), (columns.shape[0], 1)), axis=-1)
@@ -89,7 +92,8 @@ def _shuffled(x: Array, rng: np.random.Generator) -> Array:
 
 
 def _is_beyond_doubt(real: np.ndarray, draws: list[np.ndarray]) -> bool:
-    mean, margin = np.mean(draws, axis=0), _BEYOND_DOUBT * np.std(draws, axis=0, ddof=1)
+    mean = np.mean(draws, axis=0)
+    margin = _BEYOND_DOUBT * np.std(draws, axis=0, ddof=1)
     return _leading_above(real, mean - margin) == _leading_above(real, mean + margin)
 
 

@@ -19,7 +19,7 @@ from anypca._solvers.choice import check_size
 
 T = TypeVar("T")
 
-_SAME_COUNT = 1e-6
+_SAME_COUNT = 1e-6  # Rounding may move the sum of the weights by this share between passes.
 
 
 def fit_in_passes(
@@ -33,10 +33,8 @@ def fit_in_passes(
     source = _StreamSource(stream, batches, first.rows)
     with source.ops.session():
         statistics = statistics_of(source, None, is_exact=request.standardize is not False)
-        (n, d), weights = (
-            source.shape,
-            Weights.of_counts(source.count, source.count, source.shape[0]),
-        )
+        n, d = source.shape
+        weights = Weights.of_counts(source.count, source.count, n)
         check_row_count(weights.samples, source.shape)
         plan = make_plan(request, weights, (n, d), source.ops, source.dtype)
         check_size("randomized", n, d, 1 if request.fraction else plan.n_components)
@@ -65,7 +63,8 @@ class _StreamSource:
         for batch in batches:
             if batch.ops is not self.ops:
                 raise TypeError("with reread=True, all batches must be of one library and device")
-            used, count = used + batch.used, count + batch.rows.count
+            used += batch.used
+            count = count + batch.rows.count
             yield batch.rows._replace(dtype=self.dtype)
         if self.count and not math.isclose(count, self.count, rel_tol=_SAME_COUNT):
             raise ValueError(

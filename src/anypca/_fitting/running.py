@@ -13,7 +13,8 @@ from anypca._input.features import Features
 
 GROUP_BYTES = 96 * 2**20
 _MOST_GROUP_BYTES = 2**30
-_MOST_WAITING, _MOST_WAITING_IF_COMPILED = 4096, 32
+_MOST_WAITING = 4096
+_MOST_WAITING_IF_COMPILED = 32
 _TELLING_ROWS = 16  # For each feature. If the quick product falls short with these, it will again.
 
 
@@ -74,13 +75,13 @@ def _kind(batch: Batch) -> tuple[object, ...]:
 
 def _joined(batches: list[Batch]) -> Batch:
     first, parts = batches[0], [batch.rows for batch in batches]
-    counts, weights = [part.count for part in parts], None
+    counts = [part.count for part in parts]
+    weights = None
     with first.ops.session():
         if first.rows.weights is not None:
             weights = first.ops.xp.concat([part.weights for part in parts], axis=-2)
         count = sum(counts) if is_array(counts[0]) else math.fsum(counts)
-        rows = first.rows._replace(
-            x=joined_rows([part.x for part in parts]), weights=weights, count=count
-        )
+        x = joined_rows([part.x for part in parts])
+    rows = first.rows._replace(x=x, weights=weights, count=count)
     features = functools.reduce(Features.joined, (batch.features for batch in batches))
     return Batch(rows, sum(batch.used for batch in batches), features)

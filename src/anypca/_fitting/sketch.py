@@ -10,7 +10,7 @@ import math
 import operator
 from typing import Any, Self
 
-from anypca._backend import Array, Backend, DType, Tree, map_arrays, static
+from anypca._backend import Array, DType, Tree, map_arrays, static
 from anypca._data.rows import Rows, Source, subtract
 from anypca._data.statistics import Statistics, pooled
 from anypca._fitting.fit import fit
@@ -46,10 +46,6 @@ class Sketch(Tree):
     n_components: int = static()
 
     @property
-    def ops(self) -> Backend:
-        return self.statistics.ops
-
-    @property
     def dtype(self) -> DType:
         return self.factors[0].dtype
 
@@ -71,7 +67,8 @@ class Sketch(Tree):
 
     def fit(self) -> Model:
         """The model of the leading `n_components` directions."""
-        ops, n, d, k = self.ops, self.count, self.factors[0].shape[1], self.n_components
+        ops, n, k = self.ops, self.count, self.n_components
+        d = self.factors[0].shape[1]
         check_row_count(int(n), (int(n), d))
         Request(k).count(min(int(n), d))
         with ops.session():
@@ -169,10 +166,12 @@ def _summarise(x: Any, n_components: int, most_rows: int) -> Sketch:
         statistics = checked_statistics(source, None, True, refuse).widened()
         if n <= most_rows:
             centre = functools.partial(_centred, *_mean_in(statistics, dtype))
-            factors, discarded_norm = source.reduce(centre, operator.add), 0.0
+            factors = source.reduce(centre, operator.add)
+            discarded_norm = 0.0
         else:
             model = fit(x, _rank(n_components, d)).detach()
-            factors, discarded_norm = (_factor_of(model),), float(model.leftover_norm)
+            factors = (_factor_of(model),)
+            discarded_norm = float(model.leftover_norm)
     return Sketch(
         statistics=statistics,
         factors=factors,
