@@ -7,7 +7,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from anypca._extras import require
-from anypca._input.data import Data, is_integer
+from anypca._input.axes import is_integer
+from anypca._input.data import Data
 from anypca._kernel.model import KernelModel
 from anypca._model.model import Model
 from anypca._model.rotation import Rotation

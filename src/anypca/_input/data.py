@@ -13,7 +13,6 @@ from anypca._backend.sparse import as_csr, is_sparse, readable
 from anypca._data.stored import Stored, is_stored
 from anypca._input import xarrays
 from anypca._input.axes import as_tuple, fitted_axis, gather_features, is_several, read_axis
-from anypca._input.axes import is_integer as is_integer
 from anypca._input.features import Axis, FeatureAxis, Features, Names
 from anypca._input.frames import Frame, is_frame, is_labelled_row
 from anypca._input.plain import as_array

@@ -64,12 +64,11 @@ class Frame:
         # Plain dtypes need no look at each column, which is slow for wide frames.
         if kinds and all(map(_is_plain, kinds)):
             return native.to_numpy(np.result_type(*kinds))
-        if sparse == kinds and all(_is_plain(k.subtype) and k.fill_value == 0 for k in kinds):
+        if kinds and all(k in sparse and _is_plain(k.subtype) and k.fill_value == 0 for k in kinds):
             if len(kinds) > 1:
                 common = np.result_type(*(kind.subtype for kind in kinds))
                 native = native.astype(pandas.SparseDtype(common, 0))
-            if kinds:
-                return native.sparse.to_coo()
+            return native.sparse.to_coo()
         native = native.copy(deep=False)
         for i in np.flatnonzero([kind in sparse for kind in native.dtypes]):
             native.isetitem(i, np.asarray(native.iloc[:, i]))

@@ -6,13 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from anypca._backend import Array, Backend, DType, step
-from anypca._backend.dispatch import backend_of
+from anypca._backend import Array, Backend, DType, backend_of, step
 from anypca._data.rows import subtract
 from anypca._input.data import Data
 from anypca._input.features import Features
 from anypca._input.frames import is_labelled_row
 from anypca._input.xarrays import check_same_samples, is_xarray
+
+_LEAST_SUM, _MOST_SUM = 1e-20, 1e30  # Of the weights, so that float32 can divide by it.
+_SUM_ROUNDING = 1e-5  # Proportions may add up to a little over 1.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,10 +26,10 @@ class Weights:
     samples: int  # How many samples they stand for.
 
     @classmethod
-    def of_counts(cls, count: Array, least: float, used: int) -> "Weights":
+    def of_counts(cls, count: Array, least: float, used: int, values: Array = None) -> "Weights":
         """For rows that are no longer at hand, or whose weights have been checked."""
         # Counts stand for as many rows as their sum, and proportions for the rows that have one.
-        return cls(None, count, least, used, max(used, int(least)))
+        return cls(values, count, least, used, max(used, int(least)))
 
 
 def read_weights(
@@ -44,7 +46,7 @@ def read_weights(
             f"weights have shape {given}; they need x's shape without the feature axis, "
             f"which is {shape}"
         )
-    is_narrow = data.ops.itemsize(data.precision) == 4
+    is_narrow = data.precision == data.ops.xp.float32
     values = ops.xp.broadcast_to(_adopt(data, ops, dtype if is_narrow else ops.wide), shape)
     values = ops.xp.reshape(values, (*stack, n, 1))
     if n == 0:
@@ -57,14 +59,14 @@ def read_weights(
         raise ValueError("weights contain NaN or infinity; they must be finite counts")
     if smallest < 0:
         raise ValueError(f"weights must not be negative, but one is {smallest:g}")
-    if least and not 1e-20 < least <= most < 1e30:
+    if least and not _LEAST_SUM < least <= most < _MOST_SUM:
         raise ValueError(
             f"weights sum to {least if least < 1 else most:g}; rescale that to [1e-20, 1e30]"
         )
     if stack:
         return Weights(values, counts, least, n, n)
-    read = Weights.of_counts(counts if ops.may_differentiate(values) else least, least, int(used))
-    return dataclasses.replace(read, values=values)
+    count = counts if ops.may_differentiate(values) else least
+    return Weights.of_counts(count, least, int(used), values)
 
 
 def _spans_rows(given: tuple[int, ...], shape: tuple[int, ...]) -> bool:
@@ -101,15 +103,13 @@ def check_same_index(data: Data, weights: Any) -> None:
 
 
 def check_count(count: float, ddof: float, is_weighted: bool) -> None:
-    # Proportions may add up to a little over 1.
-    if not count <= ddof * (1 + 1e-5 * is_weighted):
-        return
-    if not is_weighted:
+    if not is_weighted and count <= ddof:
         raise ValueError(f"ddof={ddof} must be less than the number of rows, {count:g}")
-    raise ValueError(
-        f"weights sum to {count:g}, but variances divide by that sum less ddof={ddof}, so it must "
-        "be larger. Weights are counts; proportions need ddof=0"
-    )
+    if is_weighted and count <= ddof * (1 + _SUM_ROUNDING):
+        raise ValueError(
+            f"weights sum to {count:g}, but variances divide by that sum less ddof={ddof}, so it "
+            "must be larger. Weights are counts; proportions need ddof=0"
+        )
 
 
 def read_per_feature(
@@ -133,16 +133,19 @@ def read_per_feature(
             f"but has shape {shape}"
         )
     values = ops.xp.reshape(_adopt(data, ops, ops.wide), (1, d))
-    is_valid = ops.xp.isfinite(values) & ((values > 0) | (name == "center"))
+    if name == "center":
+        _check_each(values, ops.xp.isfinite(values), f"{name} must be finite")
+        return ops.xp.concat([values, ops.xp.reshape(_lost_by_floats(data, ops, values), (1, d))])
+    is_valid = ops.xp.isfinite(values) & (values > 0)
+    _check_each(values, is_valid, f"{name} must be finite and positive")
+    return ops.cast(values, dtype)
+
+
+def _check_each(values: Array, is_valid: Array, rule: str) -> None:
+    ops = backend_of(values)
     if ops.holds(is_valid) is False:
         column = int(np.argmin(ops.to_numpy(is_valid)))
-        raise ValueError(
-            f"{name} must be finite{'' if name == 'center' else ' and positive'}, "
-            f"but is {ops.to_numpy(values)[0, column]:g} for column {column}"
-        )
-    if name != "center":
-        return ops.cast(values, dtype)
-    return ops.xp.concat([values, ops.xp.reshape(_lost_by_floats(data, ops, values), (1, d))])
+        raise ValueError(f"{rule}, but is {ops.to_numpy(values)[0, column]:g} for column {column}")
 
 
 def _lost_by_floats(data: Data, ops: Backend, values: Array) -> Array:

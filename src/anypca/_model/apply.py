@@ -181,7 +181,7 @@ def _dtypes(model: Mapping, data: Data) -> tuple[DType, DType]:
         is_native = getattr(dtype, "isnative", True)
         return data.precision, dtype if is_native else dtype.newbyteorder()
     # Integers take the model's precision, but are worked on in float64 if they need it.
-    own = ops.xp.float32 if model.ops.itemsize(model.mean.dtype) == 4 else ops.wide
+    own = ops.xp.float32 if model.mean.dtype == model.ops.xp.float32 else ops.wide
     working = own if data.precision == ops.xp.float32 else data.precision
     return working, own
 

@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 
 from anypca._backend import backend_of
-from anypca._input.data import is_integer
+from anypca._input.axes import is_integer
 from anypca.torch._tracing import is_placeholder
 
 Buffers = dict[str, torch.Tensor]

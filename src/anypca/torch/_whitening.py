@@ -7,7 +7,7 @@ import torch
 
 import anypca
 from anypca._backend import backend_of
-from anypca._input.data import is_integer
+from anypca._input.axes import is_integer
 from anypca._input.request import check_number
 from anypca.torch._base import FEWEST_ROWS, Buffers, Layer, buffer_dtype, linear
 from anypca.torch._distributed import check_group, least, pooled
