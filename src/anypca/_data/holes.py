@@ -1,12 +1,11 @@
 """Rows that have NaN for missing values: their columns' statistics, and a source with none."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from anypca._backend import Array, Backend, DType, Tree, backend_of, step
+from anypca._backend import Array, Tree, backend_of, step
 from anypca._backend.portable import add
 from anypca._data.rows import COLUMNS, ROWS, Rows, Source, fold_in_pairs, row_bytes
 from anypca._linalg.basics import nonzero, root
@@ -125,40 +124,21 @@ def _sum(
     return ops.reduce_blocks(of_block, [rows.x, rows.weights], size)
 
 
-@dataclasses.dataclass(frozen=True)
 class Filled:
     """A dense source with a row of values in its holes, which are filled a part at a time."""
 
-    source: Source
-    values: Array  # (1, d)
-
     filled = None
 
-    @property
-    def ops(self) -> Backend:
-        return self.source.ops
-
-    @property
-    def dtype(self) -> DType:
-        return self.source.dtype
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.source.shape
-
-    @property
-    def has_columns(self) -> bool:
-        return self.source.has_columns
-
-    @property
-    def read_cost(self) -> float:
-        return self.source.read_cost
+    def __init__(self, source: Source, values: Array) -> None:
+        self.ops, self.dtype, self.shape = source.ops, source.dtype, source.shape
+        self.has_columns, self.read_cost = source.has_columns, source.read_cost
+        self._source, self._values = source, values
 
     def reduce(
         self, function: Callable[[Rows, slice], T], combine: Callable[[T, T], T], cut: int = ROWS
     ) -> T:
-        of_part = functools.partial(_reduce_filled, function, combine, cut, self.values)
-        return self.source.reduce(of_part, combine, cut)
+        of_part = functools.partial(_reduce_filled, function, combine, cut, self._values)
+        return self._source.reduce(of_part, combine, cut)
 
 
 def _reduce_filled(

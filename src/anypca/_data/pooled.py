@@ -74,7 +74,8 @@ class Pooled:
 
 def _pieces(x: Array, start: int, stop: int) -> list[Array]:
     inner = math.prod(x.shape[1:-1])
-    first, last = math.ceil(start / inner), stop // inner  # The items wholly in the range.
+    first = math.ceil(start / inner)  # The items from this to `last` are wholly in the range.
+    last = stop // inner
     if first > last:
         return _pieces(x[last], start % inner, stop % inner)
     head = _pieces(x[first - 1], start % inner, inner) if start % inner else []

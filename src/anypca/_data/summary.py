@@ -89,16 +89,14 @@ class Summary(Tree):
         """With its features in this order."""
         take = self.ops.xp.take
 
-        def reorder(statistics: Statistics | None) -> Statistics | None:
-            if statistics is None:
-                return None
+        def reorder(statistics: Statistics) -> Statistics:
             result = map_arrays(lambda a: take(a, order, axis=-1), statistics._replace(count=None))
             scatter: Any = result.scatter
             if self.is_single:
                 scatter = scatter._replace(matrix=take(scatter.matrix, order, axis=-2))
             return result._replace(count=statistics.count, scatter=scatter)
 
-        return self._replace(high=reorder(self.high), low=reorder(self.low))
+        return self._replace(high=reorder(self.high), low=self.low and reorder(self.low))
 
 
 def _needs_two_floats(ops: Backend) -> bool:

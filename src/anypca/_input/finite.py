@@ -12,18 +12,13 @@ Found: TypeAlias = tuple[float, list[int]]  # A value, and its indices.
 
 
 def refuse_non_finite(
-    x: Any,
-    weights: Array | None,
-    names: Names | None,
-    name: str = "x",
-    first_row: int = 0,
-    missing: str = "raise",
+    x: Any, weights: Array | None, names: Names | None, first_row: int = 0, missing: str = "raise"
 ) -> None:
     """Raise if a row of nonzero weight holds infinity, or NaN if `missing` says so."""
     found = first_non_finite(x, weights, missing)
     if found is None:
         return
-    error = non_finite_error(found, names, name, first_row)
+    error = non_finite_error(found, names, first_row)
     if names is not None and missing == "raise":
         columns = [names[i] for i in _bad_columns(x, weights)]
         if len(columns) > 1:
@@ -39,9 +34,7 @@ def first_non_finite(x: Any, weights: Array | None, missing: str) -> Found | Non
     return _first_dense(x, weights, missing)
 
 
-def non_finite_error(
-    found: Found, names: Names | None = None, name: str = "x", first_row: int = 0
-) -> ValueError:
+def non_finite_error(found: Found, names: Names | None = None, first_row: int = 0) -> ValueError:
     value, (*problem, row, column) = found
     what = "NaN (a missing value)" if np.isnan(value) else f"infinity ({value})"
     where = f"row {row + first_row}, column {column}"
@@ -52,7 +45,7 @@ def non_finite_error(
     advice = "drop or fill in such values"
     if np.isnan(value):
         advice += ", or pass missing='drop' (or, to anypca.fit, missing='em')"
-    return ValueError(f"{name} contains {what}, first at {where}; {advice}")
+    return ValueError(f"x contains {what}, first at {where}; {advice}")
 
 
 def _bad_columns(x: Any, weights: Array | None) -> np.ndarray:

@@ -19,14 +19,8 @@ PartFunction = Callable[[Mapping, Any, int], Array]
 
 def map_lazy(model: Mapping, function: PartFunction, x: Any, width: int, dtype: DType) -> Array:
     """A Dask array gives another. An array on disk is read now, and its result is in memory."""
-    if isinstance(x, Stored):
-        return _map_stored(model, function, x, width, dtype)
-    return _map_dask(model, function, x, width, dtype)
-
-
-def _map_stored(
-    model: Mapping, function: PartFunction, x: Stored, width: int, dtype: DType
-) -> Array:
+    if not isinstance(x, Stored):
+        return _map_dask(model, function, x, width, dtype)
     result = np.empty((x.length(ROWS), width), dtype)
 
     def fill(rows: Any, span: slice) -> None:

@@ -181,7 +181,8 @@ def _matrices(model: Any, turn: Array, is_oblique: bool) -> tuple[Array, Array, 
     if is_oblique:
         mixing, pattern = _promax(components, deviations / deviations[..., :1, :], turn)
     arrange = _arrangement(ops.matmul(pattern, deviations * components), dtype)
-    mixing, pattern = ops.matmul(arrange, mixing), ops.matmul(arrange, pattern)
+    mixing = ops.matmul(arrange, mixing)
+    pattern = ops.matmul(arrange, pattern)
     forward = ops.matmul(mixing, components / deviations)
     backward = ops.matmul(pattern, components * deviations)
     correlations = ops.matmul(mixing, mixing.mT)
