@@ -14,6 +14,7 @@ MATRIX_LIMIT = 16_384
 EXACT_ENTRIES = 4_000_000
 NOISE_TOLERANCE = 0.01
 FLOAT64_EPSILON = 2.0**-52
+SHARE_ROUNDING = 1 / 8  # A sum of shares is known to this part of the floor.
 
 _SINGLE_TOL, _DOUBLE_TOL = 1e-4, 1e-8
 _FLOOR_ROUNDINGS = 32
@@ -85,11 +86,11 @@ def check_matrix_size(size: int, advice: str) -> None:
 
 def warn_unless(is_accurate: Array, subject: str, advice: str) -> None:
     if backend_of(is_accurate).holds(is_accurate) is False:
-        warnings.warn(
-            f"{subject} could not certify the smaller variances to the tolerance; {advice}",
-            AccuracyWarning,
-            stacklevel=_callers_level(),
-        )
+        warn(f"{subject} could not certify the smaller variances to the tolerance; {advice}")
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, AccuracyWarning, stacklevel=_callers_level())
 
 
 def _callers_level() -> int:

@@ -7,11 +7,10 @@ priors keep a feature with few entries from being fitted exactly. Both vanish wi
 """
 
 import math
-import warnings
 from typing import NamedTuple
 
 from anypca._backend import Array, step
-from anypca._contract import AccuracyWarning, _callers_level
+from anypca._contract import warn
 from anypca._data.holes import Block
 from anypca._data.progress import with_progress
 from anypca._fitting.expected import ExpectedScatter
@@ -61,11 +60,9 @@ def fit_factors(
         if likelihood - previous < tolerance:
             return scatter
         previous = likelihood
-    warnings.warn(
+    warn(
         f"missing='em' did not converge in {_MOST_ROUNDS} rounds: the entries that are there "
-        "hardly determine so many components. Ask for fewer, or for a larger tol",
-        AccuracyWarning,
-        stacklevel=_callers_level(),
+        "hardly determine so many components. Ask for fewer, or for a larger tol"
     )
     return scatter
 

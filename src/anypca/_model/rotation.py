@@ -1,11 +1,10 @@
 """Varimax and promax rotations of a model's components."""
 
 import math
-import warnings
 from typing import Any
 
 from anypca._backend import Array, backend_of, static, step
-from anypca._contract import AccuracyWarning, default_tol
+from anypca._contract import default_tol, warn
 from anypca._input.features import FeatureAxis
 from anypca._input.request import check_choice
 from anypca._linalg.basics import length, nonzero, squared_norms
@@ -152,8 +151,7 @@ def _varimax(rows: Array) -> Array:
             return turn
         previous = distance
     if previous > settled:
-        message = "varimax did not converge: other rotations are nearly as simple"
-        warnings.warn(message, AccuracyWarning, stacklevel=4)
+        warn("varimax did not converge: other rotations are nearly as simple")
     return turn
 
 

@@ -5,13 +5,13 @@ from typing import Any, Self
 import numpy as np
 
 from anypca._backend import Array, static
+from anypca._contract import SHARE_ROUNDING
 from anypca._input.axes import is_integer
 from anypca._linalg.basics import nonzero
 from anypca._linalg.spectrum import count_for_fraction, knee, minka_count
 from anypca._model.apply import Side
 from anypca._model.mapping import Mapping, per_problem
 from anypca._model.summary import Summary
-from anypca._solvers.problem import _SHARE_ROUNDING
 
 # Files and pytrees hold a solver's place in this list, so new names go at its end.
 SOLVER_NAMES = ("covariance", "svd", "gram", "randomized", "nystrom")
@@ -193,7 +193,7 @@ class Spectrum(Mapping):
         return per_problem(self.floor) * self.singular_values[..., :1]
 
     def _share_rounding(self) -> float:
-        return _SHARE_ROUNDING * float(self._on_host(self.floor))
+        return SHARE_ROUNDING * float(self._on_host(self.floor))
 
     def _shares(self) -> np.ndarray:
         if self.singular_values.ndim > 1:

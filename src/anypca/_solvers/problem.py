@@ -7,7 +7,7 @@ from typing import Self, TypeVar
 import numpy as np
 
 from anypca._backend import Array, Tree, backend_of, static, step
-from anypca._contract import Tolerance
+from anypca._contract import SHARE_ROUNDING, Tolerance
 from anypca._linalg.eigen import Eigenpairs
 from anypca._linalg.spectrum import count_for_fraction, predict_count
 
@@ -16,7 +16,6 @@ T = TypeVar("T")
 FIRST_GUESS = 22  # The components first sought for a fraction.
 _ROUGH = 0.2  # The tolerance of that first look.
 _MARGIN, _MOST_GROWTH = 1.15, 16  # Of the count that is sought next.
-_SHARE_ROUNDING = 1 / 8  # A sum of shares is known to this part of the floor.
 
 
 class Goal(Tree):
@@ -41,7 +40,7 @@ class Goal(Tree):
         if self.fraction is None:
             return self.count
         shares = np.asarray(backend_of(values).to_numpy(values), dtype=float)[: self.count]
-        count = count_for_fraction(shares, self.fraction, _SHARE_ROUNDING * self.tolerance.floor)
+        count = count_for_fraction(shares, self.fraction, SHARE_ROUNDING * self.tolerance.floor)
         return self.count if count is None and len(shares) == self.count else count
 
     def count_among(self, values: Array) -> int:
