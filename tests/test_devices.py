@@ -82,6 +82,24 @@ def test_a_large_fit_runs_on_tensor_cores_with_little_float64(gpu, dtype):
     assert operations(work, "float64") < product / 50
 
 
+@on("tf32", "hidden-tf32")
+def test_under_tf32_thin_data_is_rounded_to_half_instead_of_split(gpu):
+    x = everyday(140_000, 32)
+    with gpu.meter() as work:
+        model = anypca.fit(gpu(x), 4)
+    assert_contract(gpu, model, gpu.read(gpu(x)))
+    assert operations(work, "half") >= 2 * x.size * 32
+
+
+@on("plain")
+def test_a_small_fit_waits_only_for_its_eigh_and_its_verdict(gpu):
+    x = gpu(X)
+    with gpu.meter() as work:
+        model = anypca.fit(x, 3)
+    assert work.waits == 2
+    assert_contract(gpu, model, gpu.read(x))
+
+
 @on("plain")
 def test_a_stack_is_solved_by_batched_kernels(gpu):
     stack = np.random.default_rng(0).normal(size=(40, 100, 140)) / np.arange(1, 141) ** 0.5

@@ -2,6 +2,7 @@
 
 import collections
 
+import numpy as np
 import problems
 import pytest
 
@@ -84,6 +85,16 @@ def calls(monkeypatch):
     count(krylov, "leading_eigenpairs", "krylov")
     count(covariance, "_measured", "measured")
     return counts
+
+
+@pytest.mark.only("torch")
+@pytest.mark.single
+def test_a_float32_eigh_that_falls_short_costs_no_pass_over_the_data(lib, calls):
+    # Small columns hide from the guess at the spectrum's range, and their products are accurate.
+    sizes = np.append(np.ones(280), np.full(20, 1e-3))
+    x = (np.random.default_rng(0).normal(size=(3000, 300)) * sizes).astype(np.float32)
+    check(lib, problems.Problem("small columns", x, 300, {}), anypca.fit)
+    assert (calls["eigh"], calls["later passes"]) == (2, 0)
 
 
 @pytest.mark.only("numpy")

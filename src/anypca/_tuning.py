@@ -37,6 +37,8 @@ class Profile:
     quick_float64: bool = True
     # The largest float32 matrix that is decomposed in float64 at the first try.
     largest_float64_eigh: float = float("inf")
+    # A larger one is tried in float32 if its first eigenvalue is at most this many usual ones.
+    widest_float32_spectrum: float = 75
     # Krylov passes between two eigendecompositions, each of which waits for the device.
     passes_per_check: int = 1
 
@@ -66,6 +68,7 @@ TORCH_CPU = Profile(
     most_block_bytes=12 * MEGABYTE,  # With a few larger ones, glibc maps fresh pages for each.
     product_rows=2048,
     panel_width=128,
+    largest_float64_eigh=256,
     scatter_cost=1.5,
     entry_cost=140.0,
 )
@@ -92,6 +95,7 @@ GPU = Profile(
     panel_width=192,
     quick_float64=False,
     largest_float64_eigh=320,
+    widest_float32_spectrum=500,
     passes_per_check=3,
     scatter_cost=1.3,
     thin_cost=4.0,

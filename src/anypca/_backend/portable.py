@@ -506,10 +506,10 @@ class Backend:
         """L⁻¹ for a positive definite a = L·Lᵀ."""
         return self.factorise("inv", self.cholesky(a))
 
-    def triangle(self, a: Array) -> Array:
+    def triangle(self, a: Array, has_spare_digits: bool = False) -> Array:
         """The R of a QR factorisation, accurate however many rows there are."""
         *stack, n, width = a.shape
-        rows = max(self.profile.triangle_rows, 4 * width)
+        rows = max(PRODUCT_TERMS if has_spare_digits else self.profile.triangle_rows, 4 * width)
         if n <= 2 * rows:
             return self._triangle(a)
         pieces, rest = self._pieces(a, rows)

@@ -100,7 +100,7 @@ def _fit(x: Array, job: _Job) -> tuple[dict[str, Array], Array]:
         scale = nonzero(xp.sqrt(squares / (n - job.ddof)))
         matrix = matrix / scale
 
-    values, vectors, squares = _SOLVERS[job.method](matrix, count)
+    values, vectors, squares = _SOLVERS[job.method](matrix, job)
     total = xp.sum(squares)
     is_right = _is_in_range(total) & is_right
     if job.method != "svd":
@@ -152,27 +152,29 @@ def _is_in_range(squares: Array) -> Array:
     return (squares > _LEAST_SQUARES) & (squares < _MOST_SQUARES)
 
 
-# Each solver gives all the eigenvalues of XᵀX, `count` of its vectors, and its diagonal.
+# Each solver gives all the eigenvalues of XᵀX, the vectors that are wanted, and its diagonal.
 
 
-def _covariance(matrix: Array, count: int) -> tuple[Array, Array, Array]:
+def _covariance(matrix: Array, job: _Job) -> tuple[Array, Array, Array]:
     ops = backend_of(matrix)
     products = ops.gram(matrix)
     values, vectors = eigh(ops.finite(sunk(products)[0]))
-    return values, vectors[:count, :], diagonal(products)
+    return values, vectors[: job.count, :], diagonal(products)
 
 
-def _gram(matrix: Array, count: int) -> tuple[Array, Array, Array]:
+def _gram(matrix: Array, job: _Job) -> tuple[Array, Array, Array]:
     ops = backend_of(matrix)
     values, left = eigh(ops.finite(ops.gram(matrix.mT)))
-    vectors = ops.matmul(left[:count, :] / nonzero(root(values[:count, None])), matrix)
+    roots = nonzero(root(values[: job.count, None]))
+    vectors = ops.matmul(left[: job.count, :] / roots, matrix)
     return values, vectors, ops.column_dots(matrix, matrix)[0, :]
 
 
-def _svd(matrix: Array, count: int) -> tuple[Array, Array, Array]:
+def _svd(matrix: Array, job: _Job) -> tuple[Array, Array, Array]:
     ops = backend_of(matrix)
-    values, vectors = squared_svd(ops.finite(ops.triangle(matrix)))
-    return values, vectors[:count, :], ops.column_dots(matrix, matrix)[0, :]
+    factor = ops.triangle(matrix, has_spare_digits=job.dtype != ops.wide)
+    values, vectors = squared_svd(ops.finite(factor))
+    return values, vectors[: job.count, :], ops.column_dots(matrix, matrix)[0, :]
 
 
 _SOLVERS = {"covariance": _covariance, "gram": _gram, "svd": _svd}

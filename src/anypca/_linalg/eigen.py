@@ -6,8 +6,6 @@ from anypca._linalg.basics import diagonal, nonzero, root, squared_norms
 
 # LAPACK's eigenvalues and singular values are right to this share of the largest.
 LAPACK_ERROR = 8 * FLOAT64_EPSILON
-# With a column this far above the median one, a float32 `eigh` would lose the smaller values.
-_MOST_UNEVEN = 300
 
 
 class Eigenpairs(Tree):
@@ -82,13 +80,16 @@ def graded_eigenpairs(matrix: Array) -> Eigenpairs:
     return Eigenpairs(values=values, vectors=vectors, errors=errors, coupling=errors)
 
 
-def all_eigenpairs(matrix: Array) -> Eigenpairs:
-    """The eigenpairs of a semidefinite matrix, in the quickest precision that is likely to do."""
+def all_eigenpairs(matrix: Array, share: float = 1.0) -> Eigenpairs:
+    """The eigenpairs of a semidefinite matrix, in the quickest precision that is likely to do for
+    this leading share of them."""
     ops, size = backend_of(matrix), matrix.shape[-1]
     if size <= ops.profile.largest_float64_eigh or matrix.dtype == ops.wide:
         return float64_eigenpairs(matrix)
-    squares = ops.xp.sort(diagonal(matrix), axis=-1)
-    is_even = squares[..., -1] <= _MOST_UNEVEN * squares[..., size // 2]
+    # The norm stands for the first value, and what it leaves of the trace for all the others.
+    norm = root(ops.xp.sum(squared_norms(matrix), axis=-1))
+    rest = ops.xp.sum(diagonal(matrix), axis=-1) - norm
+    is_even = share * size * norm <= ops.profile.widest_float32_spectrum * rest
     return ops.if_all(is_even, lambda: _eigenpairs(matrix), lambda: float64_eigenpairs(matrix))
 
 
