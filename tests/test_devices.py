@@ -84,7 +84,7 @@ def test_a_large_fit_runs_on_tensor_cores_with_little_float64(gpu, dtype):
 
 @on("tf32", "hidden-tf32")
 def test_under_tf32_thin_data_is_rounded_to_half_instead_of_split(gpu):
-    x = everyday(140_000, 32)
+    x = everyday(400_000, 32)
     with gpu.meter() as work:
         model = anypca.fit(gpu(x), 4)
     assert_contract(gpu, model, gpu.read(gpu(x)))
