@@ -129,7 +129,7 @@ SPARSE_ENTRY_COST = 25
 # Fetching or computing again an entry that is not in memory.
 READ_COST = 1000.0
 # An array on disk is read in parts of this size, beside which pooling their results is cheap.
-PART_BYTES = 36 * MEGABYTE
+PART_BYTES = 48 * MEGABYTE
 # A part's chunks are asked for in groups of this size, which bounds the buffers in flight.
 READ_BYTES = 12 * MEGABYTE
 # If a pass over its columns costs more than this many over its rows, iterating is the quicker.

@@ -32,6 +32,7 @@ _SAFETY = 2
 VERY_SMALL = 1e-5
 # Residuals that are all rounding prove little, but so many more passes would show what they hid.
 _QUIET_PASSES = 3
+_PASSES_IN_STACK = 2  # For each check, which in small problems costs as much as a pass.
 _MOST_STUCK = 6
 _SPEED_UP = 1.2  # Convergence quickens as the basis grows, so expect this times the best rate.
 _TINY = 1e-30
@@ -119,7 +120,7 @@ def leading_eigenpairs(
     needing more than `patience` further passes.
     """
     ops, (width, size) = backend_of(start), start.shape[-2:]
-    passes = ops.profile.passes_per_check
+    passes = max(ops.profile.passes_per_check, _PASSES_IN_STACK if start.ndim > 2 else 1)
     most_blocks = min(max(_BASIS_ROWS // width, _FEWEST_BLOCKS), _MOST_BLOCKS)
     most_blocks = min(most_blocks, max(math.ceil(size / width), 1 + passes))
     # Where each new shape costs a compilation, the basis starts as zeros at its full size.
