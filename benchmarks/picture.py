@@ -3,6 +3,7 @@
 import functools
 import statistics
 import sys
+import time
 import timeit
 
 import numpy as np
@@ -13,7 +14,8 @@ from sklearn.decomposition import PCA
 
 import anypca
 
-K, REPEATS = 64, 3
+K, REPEATS = 64, 7
+PAUSE = 0.3  # A library's threads spin for a while after a call, and would slow the next one.
 LOWRANK_SETTINGS = [(K, 2), (2 * K, 2), (2 * K, 4), (2 * K, 8)]
 
 
@@ -41,6 +43,7 @@ def main(path):
     for family, calls in families.items():
         points = []
         for name, call in calls.items():
+            time.sleep(PAUSE)
             error = np.max(abs(np.asarray(call()) / exact - 1))
             seconds = statistics.median(timeit.repeat(call, number=1, repeat=REPEATS))
             points.append((seconds, error))
