@@ -179,5 +179,6 @@ def _score_errors(matrix, exact, components, scores, u):
     variances = np.append(exact, 0) ** 2
     gaps = np.minimum(-np.diff(variances, prepend=np.inf)[:k], -np.diff(variances)[:k])
     turn = 32 * u * exact[0] ** 2 / np.maximum(gaps, 1e-30 * exact[0] ** 2 + 1e-300)
-    turn[turn >= 1] = np.inf  # Variances that tie within rounding have no directions of their own.
+    # The floor of a variance is 64 roundings. Those that tie within it have no directions apart.
+    turn[gaps <= 64 * u * exact[0] ** 2] = np.inf
     return abs(scores[:, :k] - wanted).max(0) / ((1e-4 + turn) * abs(wanted).max() + 1e-300)

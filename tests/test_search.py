@@ -13,6 +13,7 @@ from anypca._solvers import covariance
 
 LONGER = 100
 ONCE_MISSED = [1180314, 1184593, 1204198, 1205160, 1205200, 1205538]
+ONCE_MISSED_IN_STREAMS = [1179428, 1204726]
 SEEDS_OF_EACH_ROUTE = [2, 3, 6, 11, 15]
 
 
@@ -56,7 +57,7 @@ def test_small_problems_in_streams(lib, seeds):
         batches = [(x[cut, :], None if weights is None else weights[cut]) for cut in cuts]
         return sum(anypca.moments(rows, weights=w) for rows, w in batches).fit(k, **options)
 
-    for seed in seeds(8):
+    for seed in [*seeds(8), *ONCE_MISSED_IN_STREAMS]:
         check(lib, problems.problem(seed, lib.dtype, problems.SMALL[:4]), fit)
 
 

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
 from anypca._backend import Array, Backend, DType, Tree, backend_of, is_array, map_arrays, step
+from anypca._contract import FLOAT64_EPSILON
 from anypca._data.accumulator import Scatter, crowding
 from anypca._data.centring import Terms, centring_for
 from anypca._data.operator import Centred
@@ -250,7 +251,7 @@ def operator_of(scatter: Any, needs_rows: bool) -> Centred:
     if isinstance(scatter, Factor):
         return Centred(rows, terms, 1.0)
     if needs_rows:
-        return Centred(rows._replace(x=square_root(matrix)), terms, 1.0)
+        return Centred(rows._replace(x=_rows_of(matrix)), terms, 1.0)
     return Centred(_Squared(**vars(rows)), terms, 1.0, scatter)
 
 
@@ -260,4 +261,10 @@ class _Squared(Rows):
     def reduce(
         self, function: Callable[[Rows, slice], T], combine: Callable[[T, T], T], cut: int = ROWS
     ) -> T:
-        return function(Rows(**vars(self._replace(x=square_root(self.x)))), slice(None))
+        return function(Rows(**vars(self._replace(x=_rows_of(self.x)))), slice(None))
+
+
+def _rows_of(matrix: Array) -> Array:
+    """Rows with this scatter. Null directions keep a trace, far under float32's floor, so that they
+    stay in the order of their columns' sizes, as those of the rows themselves would be."""
+    return square_root(matrix, FLOAT64_EPSILON)

@@ -60,8 +60,11 @@ def graded_eigh(matrix: Array) -> tuple[Array, Array]:
 
 
 @step
-def square_root(matrix: Array) -> Array:
-    """A matrix F with FᵀF = `matrix`, each column of which is accurate beside its own size."""
+def square_root(matrix: Array, least: float = 0.0) -> Array:
+    """A matrix F with FᵀF = `matrix`, each column of which is accurate beside its own size.
+
+    A direction that is lost in rounding gets the share `least` of its columns' squares.
+    """
     ops = backend_of(matrix)
     xp = ops.xp
     matrix = ops.cast(matrix, ops.wide)
@@ -69,7 +72,7 @@ def square_root(matrix: Array) -> Array:
     divisors = nonzero(xp.maximum(sizes, LAPACK_ERROR * xp.max(sizes, axis=-1, keepdims=True)))
     values, vectors = eigh(matrix / divisors / divisors.mT)
     # What is no more than rounding would have a root far above it.
-    values = xp.where(values > LAPACK_ERROR * values[..., :1], values, 0.0)
+    values = xp.where(values > LAPACK_ERROR * values[..., :1], values, least)
     return root(values)[..., None] * vectors * xp.where(sizes > 0, divisors, 0.0)
 
 
