@@ -69,6 +69,12 @@ def test_large_problems(lib, seeds, request):
         check(lib, problems.problem(seed, lib.dtype, problems.LARGE), anypca.fit)
 
 
+@pytest.mark.single
+@pytest.mark.only("numpy", "strict")
+def test_copies_of_columns_share_their_biased_rounding(lib):
+    check(lib, problems.problem(2251000, lib.dtype, problems.LARGE), anypca.fit)
+
+
 @pytest.fixture
 def calls(monkeypatch):
     """How often each route has been taken."""

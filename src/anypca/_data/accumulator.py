@@ -102,7 +102,8 @@ def scatter_of(sums: Sums, precision: DType) -> Scatter:
         products = ops.finite(products)  # The diagonal then shows it.
     # The diagonal shows rounding that is biased, as it is for columns of few values.
     bias = abs(diagonal(products)[..., None, :] - squares)
-    return Scatter(matrix=products, rounding=(_ROUNDINGS + copies) * unit * squares + 2 * bias)
+    rounding = (_ROUNDINGS + copies) * unit * squares + (1 + copies) * bias
+    return Scatter(matrix=products, rounding=rounding)
 
 
 def crowding(size: int) -> float:
