@@ -38,19 +38,21 @@ def prepare(
     if method == "auto":
         can_loop = source.ops.loops_when_traced or not is_traced
         method = choice.first_method(source, plan.goal, can_loop)
-    precision = covariance.precisions(source, plan.goal)[0]
     if method == "gram" and source.has_columns and source.read_cost:
+        precision = covariance.precisions(source, plan.goal)[0]
         options = plan.center, plan.standardize, plan.request.ddof
         statistics, gram = statistics_and_gram(source, precision, *options)
-    else:
-        is_scaled = plan.standardize is not False  # Then even the smallest spread must be right.
-        wanted = precision if method == "covariance" else None
-        statistics, gram = statistics_of(source, wanted, is_exact=is_scaled), None
-    operator, centring = centred(source, checked(statistics, refuse), plan)
-    return dataclasses.replace(operator, known_gram=gram), centring, method
+        operator, centring = centred(source, _checked(statistics, refuse), plan)
+        return dataclasses.replace(operator, known_gram=gram), centring, method
+    precision = None  # That of XᵀX, which only this method wants from the first pass.
+    if method == "covariance":
+        precision = covariance.precisions(source, plan.goal)[0]
+    is_scaled = plan.standardize is not False  # Then even the smallest spread must be right.
+    statistics = checked_statistics(source, precision, is_exact=is_scaled, refuse=refuse)
+    return *centred(source, statistics, plan), method
 
 
-def checked(statistics: Statistics, refuse: Refusal) -> Statistics:
+def _checked(statistics: Statistics, refuse: Refusal) -> Statistics:
     ops = statistics.ops
     if not statistics.is_moderate and ops.holds(ops.xp.isfinite(statistics.spread)) is False:
         refuse()
@@ -60,7 +62,7 @@ def checked(statistics: Statistics, refuse: Refusal) -> Statistics:
 def checked_statistics(
     source: Source, precision: DType | None, is_exact: bool, refuse: Refusal
 ) -> Statistics:
-    return checked(statistics_of(source, precision, is_exact), refuse)
+    return _checked(statistics_of(source, precision, is_exact), refuse)
 
 
 def centred(source: Source, statistics: Statistics, plan: Plan) -> tuple[Centred, Centring]:
