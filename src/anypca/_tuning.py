@@ -24,6 +24,8 @@ class Profile:
     diagonal_rows: int = 128
     # The fewest rows in a block of a sparse matrix.
     sparse_rows: int = 0
+    # From this many entries, it is worth a wait to learn that the mean need not be subtracted.
+    unshifted_entries: float = float("inf")
     # A stack is fitted in parts of this many entries, which stay in cache through all the passes.
     stack_entries: float = 3 * 2**20
     # Without a symmetric product, XᵀX is made of panels at least this wide, and mirrored.
@@ -39,6 +41,8 @@ class Profile:
     largest_float64_eigh: float = float("inf")
     # A larger one is tried in float32 if its first eigenvalue is at most this many usual ones.
     widest_float32_spectrum: float = 75
+    # Chebyshev iteration may have to give up, so all the eigenpairs must cost this many steps.
+    worthwhile_filter_steps: int = 24
     # Krylov passes between two eigendecompositions, each of which waits for the device.
     passes_per_check: int = 1
 
@@ -91,11 +95,13 @@ GPU = Profile(
     triangle_rows=4096,
     diagonal_rows=2048,
     sparse_rows=2**20,
+    unshifted_entries=2**24,
     stack_entries=float("inf"),
     panel_width=192,
     quick_float64=False,
     largest_float64_eigh=320,
     widest_float32_spectrum=500,
+    worthwhile_filter_steps=16,  # After a half-precision product it stops sooner.
     passes_per_check=3,
     scatter_cost=1.3,
     thin_cost=4.0,
@@ -118,8 +124,6 @@ USUAL_PASSES = 6
 USUAL_PASSES_FOR_FRACTION = 12
 # Chebyshev iteration takes about this many products.
 USUAL_FILTER_STEPS = 14
-# It is tried where all the eigenpairs would cost this many, as it may have to give up.
-WORTHWHILE_FILTER_STEPS = 24
 # The derivative of a direction takes about this many passes of conjugate gradients.
 USUAL_GRADIENT_PASSES = 20
 # With this share of the components kept, XᵀX is cheaper to differentiate than thin products.

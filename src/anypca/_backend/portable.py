@@ -364,14 +364,14 @@ class Backend:
 
     def multiplier(self, b: Array) -> Callable[[Array], Array]:
         """`matmul` by a matrix that is used many times."""
-        if not self._would_round(b):
+        if not self.would_round(b):
             return lambda a: self.product(a, b)
         parts = self._parts(b)
         return lambda a: self._inner_of_parts(self._parts(a.mT), parts)
 
     def inner(self, a: Array, b: Array) -> Array:
         """aᵀ·b, accurate however many rows there are."""
-        if self._would_round(a):
+        if self.would_round(a):
             return self._inner_of_parts(self._parts(a), self._parts(b))
         return self._inner_in_pieces(a, b, PRODUCT_TERMS)
 
@@ -381,17 +381,21 @@ class Backend:
 
     def gram(self, a: Array) -> Array:
         """aᵀ·a. Half-precision operands give a float32 result."""
-        if not self._would_round(a):
+        if not self.would_round(a):
             return self._gram_in_tiles(a, PRODUCT_TERMS)
-        high, low = self._parts(a)
-        across = self._inner_in_pieces(high, low, PRODUCT_TERMS)
-        return self._gram_in_tiles(high, _rounded_terms(a, a)) + (across + across.mT)
+        high = self.leading_bits(a)
+        return self._gram_of_parts(high, high - a)
+
+    def _gram_of_parts(self, high: Array, excess: Array) -> Array:
+        """`gram(high - excess)`, where the excess is too small for its square to matter."""
+        across = self._inner_in_pieces(high, excess, PRODUCT_TERMS)
+        return self._gram_in_tiles(high, _rounded_terms(high, high)) - (across + across.mT)
 
     def _gram_in_tiles(self, a: Array, terms: int) -> Array:
         """With no symmetric product, the tiles of one triangle are mirrored."""
         *stack, rows, width = a.shape
         narrowest = self.profile.panel_width
-        if self.bits(a.dtype) < 32 or self._would_round(a):
+        if self.bits(a.dtype) < 32 or self.would_round(a):
             narrowest = self.profile.quick_panel_width
         count = min(int(width // narrowest), MOST_PANELS)
         if count < 2 or rows < width or stack:
@@ -411,7 +415,7 @@ class Backend:
         total = self.xp.sum(self.product(a_pieces.mT, b_pieces), axis=-3)
         return total if a_rest is None else total + self.product(a_rest.mT, b_rest)
 
-    def _would_round(self, a: Array) -> bool:
+    def would_round(self, a: Array) -> bool:
         return a.dtype == self.xp.float32 and self.rounds_products()
 
     def _parts(self, a: Array) -> tuple[Array, Array]:
@@ -455,9 +459,16 @@ class Backend:
         """The sums and the sums of squares down the columns."""
         return self.column_sums(a), self.column_dots(a, a)
 
-    def in_half(self, a: Array, gains: Array) -> Array:
-        """a·gains, rounded to float16."""
-        return self.cast(a * gains, self.xp.float16)
+    def moments_in(self, x: Array, dtype: DType) -> tuple[Array, Array]:
+        """`column_moments` of data that may be narrower than `dtype`."""
+        return self.column_moments(self.cast(x, dtype))
+
+    def affine(self, x: Array, gains: Array, offsets: Array | None, dtype: DType) -> Array:
+        """x·gains + offsets, worked out in the dtype of the gains and then rounded to `dtype`."""
+        result = self.cast(x, gains.dtype) * gains
+        if offsets is not None:
+            result += offsets
+        return self.cast(result, dtype)
 
     def first_where(self, flags: Array, values: Array) -> Array:
         """Each row's value at its first flag that is set, as a column."""

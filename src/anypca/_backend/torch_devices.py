@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from anypca import _tuning
-from anypca._backend.portable import PRODUCT_TERMS, Array
+from anypca._backend.portable import PRODUCT_TERMS, Array, DType
 from anypca._backend.torch import TorchBackend, is_plain
 
 _LARGE_PRODUCT = 2**22  # Multiplications past which a product's kernel matters more than its call.
@@ -17,6 +17,9 @@ _WIDEST_WEIGHT_GRADIENT = 512
 _WORTH_A_COPY = 96  # Columns of a product, for which an operand is made contiguous.
 _LARGEST_REUSED = 31 * _tuning.MEGABYTE
 _STRIP_ROWS = 128
+_HALF_NORM = 2.0**15  # No entry of a column of this length overflows float16.
+_NORM_TERMS = 128  # Unlike a sum, a norm may add its terms in order.
+_HALVES = torch.float16, torch.bfloat16  # A kernel widens these as it reads them.
 
 
 class CudaBackend(TorchBackend):
@@ -54,9 +57,20 @@ class CudaBackend(TorchBackend):
         products = torch.bmm(a.flatten(0, -3), b.flatten(0, -3), out_dtype=torch.float32)
         return products.unflatten(0, a.shape[:-2])
 
+    def gram(self, a: Array) -> Array:
+        is_large = min(a.shape[-2:]) >= self.profile.quick_panel_width
+        if not (is_large and self.would_round(a) and is_plain(a)):
+            return super().gram(a)
+        # float16 has TF32's eleven bits at twice the speed, if the columns are brought in range.
+        units = self.nonzero(self.column_dots(a, a).sqrt()) / _HALF_NORM
+        gains = 1 / units
+        high = self.affine(a, gains, None, torch.float16)
+        excess = torch.addcmul(high, a, -gains, out=torch.empty_like(high))
+        return self._gram_of_parts(high, excess) * units * units.mT
+
     def subtract(self, x: Array, origin: Array) -> Array:
-        if x.dtype in (torch.float16, torch.bfloat16):
-            return x - origin  # One kernel widens and subtracts.
+        if x.dtype in _HALVES:
+            return x - origin
         return super().subtract(x, origin)
 
     def column_moments(self, a: Array) -> tuple[Array, Array]:
@@ -70,8 +84,24 @@ class CudaBackend(TorchBackend):
             return self.column_moments(a)[1]
         return super().column_dots(a, b)
 
-    def in_half(self, a: Array, gains: Array) -> Array:
-        return torch.mul(a, gains, out=torch.empty_like(a, dtype=torch.float16))  # One pass.
+    def moments_in(self, x: Array, dtype: DType) -> tuple[Array, Array]:
+        if x.dtype not in _HALVES:
+            return super().moments_in(x, dtype)
+        pieces, rest = self._pieces(x, _NORM_TERMS)
+        norms = torch.linalg.vector_norm(pieces, dim=-2, dtype=dtype)
+        squares = self.column_sums(norms * norms)
+        if rest is not None:
+            squares += self.column_sums(rest.to(dtype) ** 2)
+        return x.sum(dim=-2, keepdim=True, dtype=dtype), squares
+
+    def affine(self, x: Array, gains: Array, offsets: Array | None, dtype: DType) -> Array:
+        if not (is_plain(x) and is_plain(gains)):
+            return super().affine(x, gains, offsets, dtype)
+        x = x if x.dtype in _HALVES else x.to(gains.dtype)
+        result = torch.empty_like(x, dtype=dtype)  # Written in one pass.
+        if offsets is None:
+            return torch.mul(x, gains, out=result)
+        return torch.addcmul(offsets, x, gains, out=result)
 
     def factorise(self, name: str, a: Array, **options: Any) -> Any:
         if name == "svd":

@@ -55,7 +55,7 @@ class Scatter(Tree):
 
 
 def accumulate(
-    block: Any, column: Array | None, precision: DType | None, half_gains: Array = 1.0
+    block: Any, column: Array | None, precision: DType | None, half_gains: Array | None = None
 ) -> Sums:
     """`column` is ones by default. Given a `precision` for their operands, products are taken.
 
@@ -68,8 +68,23 @@ def accumulate(
         totals, squares = (arithmetic.column_dots(block, other) for other in (column, block))
     if precision is None:
         return Sums(totals, squares, None)
-    operand = block if precision == block.dtype else arithmetic.in_half(block, half_gains)
-    return Sums(totals, squares, arithmetic.gram(operand))
+    if precision != block.dtype:
+        block = arithmetic.affine(block, half_gains, None, precision)
+    return Sums(totals, squares, arithmetic.gram(block))
+
+
+def accumulate_unshifted(
+    x: Array, dtype: DType, precision: DType | None, half_terms: tuple[Array, Array] | None
+) -> Sums:
+    """The sums of data as it lies, which saves a copy.
+
+    Tensor cores' errors are all of one sign, and would add up along the mean. So float16 operands
+    are still centred, by the gains and offsets in `half_terms`, in the pass that rounds them.
+    """
+    ops = backend_of(x)
+    if half_terms is None:
+        return accumulate(ops.cast(x, dtype), None, precision)
+    return Sums(*ops.moments_in(x, dtype), ops.gram(ops.affine(x, *half_terms, precision)))
 
 
 def working_dtype(ops: Backend, dtype: DType, precision: DType | None) -> DType:
@@ -83,7 +98,9 @@ def rows_per_block(x: Any, dtype: DType, precision: DType | None) -> int:
     least = _FEWEST_ROWS
     if precision is not None:
         least = min(max(_ROWS_PER_COLUMN * x.shape[-1], _FEWEST_PRODUCT_ROWS), 2 * PRODUCT_TERMS)
-    return backend_of(x).block_rows(row_bytes(x, dtype), least)
+    rows = backend_of(x).block_rows(row_bytes(x, dtype), least)
+    # A product is cut into pieces, and rows that were left over would take one of their own.
+    return rows - rows % PRODUCT_TERMS if rows > 2 * PRODUCT_TERMS else rows
 
 
 def scatter_of(sums: Sums, precision: DType) -> Scatter:

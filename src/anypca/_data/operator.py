@@ -196,26 +196,61 @@ class _Part:
 def _for_product(terms: Terms, rows: Rows, vectors: Array) -> Terms:
     """A thin product spends its time reading, so it leaves a small mean for the small side."""
     is_thin = _THIN * vectors.shape[-2] <= vectors.shape[-1]
-    if not (is_thin and terms.is_near_zero and rows.weights is None):
+    return _without_small_shift(terms, rows) if is_thin else terms
+
+
+def _without_small_shift(terms: Terms, rows: Rows) -> Terms:
+    if not terms.is_near_zero or rows.weights is not None:
         return terms
     return terms._replace(shift=None, offset=terms.offset + terms.shift * terms.gain)
 
 
 @step
 def _scatter(rows: Rows, terms: Terms, cut: int, precision: DType) -> Scatter:
-    ops = rows.ops
-    dtype = working_dtype(ops, terms.gain.dtype, precision)
-    part = _Part(rows, map_arrays(lambda a: ops.cast(a, dtype), terms), cut)
+    dtype = working_dtype(rows.ops, terms.gain.dtype, precision)
+    terms = map_arrays(lambda a: rows.ops.cast(a, dtype), terms)
+    if isinstance(rows.x, Csr):
+        return _sparse_scatter(_Part(rows, terms, cut), precision)
+    part = _Part(rows, _without_small_shift(terms, rows), cut)
+    # The rows' gains are kept near 1, within the range of float16, and their level applied last.
+    level = part.even_gain
+    if rows.weights is not None:
+        level = rows.ops.xp.full_like(level, rows.shape[-2] ** -0.5)
+    return _dense_scatter(part, level, precision)
+
+
+def _dense_scatter(part: _Part, level: Array, precision: DType) -> Scatter:
+    ops, dtype = part.ops, part.dtype
+
+    def sums(
+        x: Array, shift: Array, unit: Array, weights: Array, gain: Array, offset: Array
+    ) -> Sums:
+        if shift is None:
+            block = ops.affine(x, gain, -offset, dtype)
+        else:
+            block = shifted(x, shift, unit, weights)
+            block *= gain
+            block -= offset
+        if weights is not None:
+            block *= row_gains(weights, part.count, dtype) / level
+        return Sums(None, ops.column_dots(block, block), ops.gram(ops.cast(block, precision)))
+
+    total = ops.reduce_blocks(sums, part.operands, rows_per_block(part.x, dtype, precision))
+    return scatter_of(total, precision).scaled(level)
+
+
+def _sparse_scatter(part: _Part, precision: DType) -> Scatter:
+    """Centring would fill the matrix in, so its effect is taken from the product."""
+    ops = part.ops
 
     def sums(block: _Block) -> tuple[Sums, Array]:
         matrix, gains, left = block
-        matrix *= gains
-        return accumulate(matrix, left, precision), ops.column_sums(left * left)
+        return accumulate(matrix * gains, left, precision), ops.column_sums(left * left)
 
-    total, weight = part.reduce(sums, rows_per_block(part.x, dtype, precision))
+    total, weight = part.reduce(sums, part.x.shape[0])
     scatter = scatter_of(total, precision).scaled(part.column_gains)
     across = (part.column_gains * total.totals - weight / 2 * part.right).mT * part.right
-    rounding = 4 * ops.epsilon(dtype) * weight * part.right**2
+    rounding = 4 * ops.epsilon(part.dtype) * weight * part.right**2
     return Scatter(
         matrix=scatter.matrix - (across + across.mT), rounding=scatter.rounding + rounding
     )

@@ -10,12 +10,20 @@ from typing import Any, Self
 
 from anypca._backend import Array, DType, Tree, backend_of, map_arrays, static, step
 from anypca._backend.sparse import Csr, arithmetic_of
-from anypca._data.accumulator import Sums, accumulate, rows_per_block, scatter_of, working_dtype
+from anypca._data.accumulator import (
+    Sums,
+    accumulate,
+    accumulate_unshifted,
+    rows_per_block,
+    scatter_of,
+    working_dtype,
+)
 from anypca._data.rows import COLUMNS, Rows, Source, row_bytes, row_gains, shifted
 from anypca._linalg.basics import hypot, nonzero, root, split_at_float32, two_floats
 
 NEAR = 6  # A shift within this many spreads of the mean cancels few digits.
 _SAMPLE_ROWS, _FEWEST_SAMPLE_ROWS = 64, 8
+_SMALL = 1.2  # Of a sample's range. A mean under this is likely to be near zero.
 # Mean squares in this range can be summed in float32 with no scaling.
 _SMALLEST_SQUARE, _LARGEST_SQUARE = 1e-33, 1e24
 _NEGLIGIBLE_SQUARE = 1e-28  # Beside the largest: such a column is below every floor.
@@ -35,9 +43,10 @@ class Statistics(Tree):
     is_moderate: bool = static(default=False)  # Known to be finite, and safe to square unscaled.
     is_near_zero: bool = static(default=False)  # Known also to have a mean that cancels few digits.
 
-    def offset_from(self, mean: Array, remainder: Array) -> Array:
+    def offset_from(self, mean: Array, remainder: Array | None = None) -> Array:
         """This mean less another, accurately even where both are far larger than the result."""
-        return (self.mean - mean) + (self.remainder - remainder)
+        rest = self.remainder if remainder is None else self.remainder - remainder
+        return (self.mean - mean) + rest
 
     def widened(self) -> Self:
         ops = self.ops
@@ -81,9 +90,21 @@ def _of_part(rows: Rows, _: slice, precision: DType | None, is_exact: bool) -> S
 @step
 def _about_a_sample(rows: Rows, precision: DType | None) -> tuple[Statistics, Array]:
     shift, extent = _first_guess(rows, precision)
-    statistics = statistics_about(rows, shift, None, precision, extent)
-    offset = (statistics.mean - shift) + statistics.remainder
+    is_unshifted = _copy_matters(rows, precision) and rows.ops.holds(abs(shift) <= _SMALL * extent)
+    statistics = statistics_about(rows, shift, None, precision, extent, bool(is_unshifted))
+    offset = statistics.mean if is_unshifted else statistics.offset_from(shift)
     return statistics, rows.ops.xp.stack([statistics.mean, offset, statistics.spread, extent])
+
+
+def _copy_matters(rows: Rows, precision: DType | None) -> bool:
+    """Whether much of the pass would go on writing the shifted rows and reading them again."""
+    ops, profile = rows.ops, rows.ops.profile
+    if math.prod(rows.shape) < profile.unshifted_entries or rows.weights is not None:
+        return False
+    if precision == rows.dtype:
+        is_thin = profile.scatter_cost * rows.shape[-1] < profile.entry_cost
+        return is_thin and rows.filled is None and not ops.rounds_products()
+    return precision != ops.wide and rows.filled is None
 
 
 def _is_sound(offset: Array, spread: Array, extent: Array, is_exact: bool) -> Array:
@@ -125,17 +146,28 @@ def statistics_about(
     unit: Array | None,
     precision: DType | None = None,
     extent: Array | None = None,
+    is_unshifted: bool = False,
 ) -> Statistics:
-    """One pass, which sums (x - shift) / unit. `extent` is the size of those, if it is not 1."""
-    ops, dtype = rows.ops, shift.dtype
-    half_gains = ops.xp.ones_like(shift[..., :1])
+    """One pass, which sums (x - shift) / unit, or x itself if `is_unshifted`.
+
+    `extent` is the size of the shifted entries, if it is not 1.
+    """
+    ops, dtype, n = rows.ops, shift.dtype, rows.shape[-2]
+    ones = ops.xp.ones_like(shift[..., :1])
+    half_gains, half_terms = ones, None
     is_half = precision is not None and precision != dtype
     if is_half and extent is not None:
         half_gains = 1 / nonzero(extent)
     if is_half and rows.weights is not None:  # Their roots make the rows smaller by about this.
-        half_gains = half_gains * math.sqrt(rows.shape[-2])
+        half_gains = half_gains * math.sqrt(n)
+    if is_unshifted and is_half:
+        half_terms = half_gains, -shift * half_gains
+    elif is_unshifted:
+        shift = ops.xp.zeros_like(shift)
 
     def sums(x: Array, weights: Array | None) -> tuple[Sums, Array | None]:
+        if is_unshifted:
+            return accumulate_unshifted(x, dtype, precision, half_terms), None
         block = shifted(x, shift, unit, weights)
         if weights is None:
             return accumulate(block, None, precision, half_gains), None
@@ -144,9 +176,13 @@ def statistics_about(
         return accumulate(block, gains, precision, half_gains), ops.column_sums(gains * gains)
 
     size = rows_per_block(rows.x, dtype, precision)
+    size *= 1 if half_terms is None else 2  # The only copy is then of half the width.
     total, weight = ops.reduce_blocks(sums, [rows.x, rows.weights], size)
+    if half_terms is not None:
+        totals = total.totals - n * shift
+        total = Sums(totals, total.squares - shift * (total.totals + totals), total.products)
     # The weights that were used sum to 1 only within rounding, which the subtraction would magnify.
-    weight = rows.shape[-2] if weight is None else nonzero(weight)
+    weight = n if weight is None else nonzero(weight)
     offset = total.totals / weight
     spread = root(total.squares / weight - offset**2)
 
@@ -163,7 +199,7 @@ def statistics_about(
         offset, spread = offset * unit, spread * unit
     mean, remainder = two_floats(shift, offset)
     return Statistics(
-        count=ops.xp.ones_like(shift[..., :1]) * rows.count,
+        count=ones * rows.count,
         mean=mean,
         remainder=remainder,
         spread=spread,
@@ -182,7 +218,7 @@ def _carefully(rows: Rows, precision: DType | None) -> Statistics:
 
     def nearer(shift: Array) -> Array:
         rough = statistics_about(rows, shift, unit)
-        is_near = abs(rough.offset_from(shift, 0.0)) < NEAR * rough.spread
+        is_near = abs(rough.offset_from(shift)) < NEAR * rough.spread
         return xp.where(is_near, shift, rough.mean)  # Sparse columns stay sparse if they can.
 
     # The second round hits a constant column's value exactly.

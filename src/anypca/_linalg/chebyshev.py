@@ -9,19 +9,22 @@ each QR, by mixing both of its terms alike, so that a steep spectrum does not li
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
 from anypca._backend import Array, Tree, backend_of
-from anypca._linalg.basics import diagonal, nonzero, squared_norms
+from anypca._linalg.basics import diagonal, nonzero, padded, squared_norms
 from anypca._linalg.eigen import Eigenpairs, eigh, unconverged
-from anypca._linalg.orthogonal import cholesky_mixing, cholesky_qr
+from anypca._linalg.orthogonal import cholesky_mixing, cholesky_qr, project_out
 
 _SPARE_SHARE, _SPARE_COUNT, _ALIGNMENT = 0.5, 10, 8
 _POWER_STEPS = 3  # These give a first idea of where the block's eigenvalues end.
 _USUAL_RATE = 2.4  # Factors of e by which a product shrinks an error, if variances fall as 1/j.
 _SLOWEST_RATE = 1e-3
-_MOST_GROWTH = 1e8  # Between two QRs, of the first direction against the last.
+_MOST_GROWTH = 1e8
+# With products of eleven bits: the growth that they bear, and the error that they can reach.
+_ROUGH_GROWTH, _ROUGH_ERROR = 1e6, 1e-6
 _MOST_DEGREE = 3
 _STEEPEST = 1e12
 _ROUNDINGS, _RESIDUAL_ROUNDINGS = 4, 8
@@ -34,12 +37,23 @@ def block_width(count: int, size: int) -> int:
     return min(size, _ALIGNMENT * math.ceil(width / _ALIGNMENT))
 
 
+class _Arithmetic(NamedTuple):
+    times: Callable[[Array], Array]  # By the matrix.
+    mix: Callable[[Array, Array], Array]
+    most_growth: float  # Between two QRs, of the first direction against the last.
+
+    def power_step(self, rows: Array) -> Array:
+        rows = self.times(rows)
+        return self.mix(cholesky_mixing(rows), rows)
+
+
 class _State(Tree):
     values: Array
     vectors: Array
+    images: Array  # Their products with the matrix.
+    # The rest is on the host, unless traced.
     errors: Array
-    # On the host, unless traced: the products that convergence still needs, and those spent.
-    needed: Array
+    needed: Array  # The products that convergence still needs.
     spent: Array
 
 
@@ -54,99 +68,110 @@ def leading_eigenpairs(
     """
     ops = backend_of(matrix)
     xp, epsilon, times = ops.xp, ops.epsilon(matrix.dtype), ops.multiplier(matrix)
+    exact = rough = _Arithmetic(times, ops.matmul, _MOST_GROWTH)
+    if relative > _ROUGH_ERROR and ops.would_round(matrix):
+        # Only the verdict needs every digit, so the first round takes products as they come.
+        rough = _Arithmetic(lambda rows: ops.product(rows, matrix), ops.product, _ROUGH_GROWTH)
 
-    def advance(state: _State) -> _State:
-        vectors = _filtered(times, state.vectors, state.values, state.needed)
-        values, vectors, errors, removable = _rayleigh_ritz(matrix, vectors, times(vectors), count)
-        sizes = abs(values[..., :count])
-        # An error that is under the value's last bit, and has stopped falling, is rounding too.
-        has_settled = (removable <= epsilon * sizes) & (errors > _PROGRESS * state.errors)
-        shortfalls = xp.where(has_settled, 0.0, removable / nonzero(relative * sizes))
-        needed = ops.read(_products_needed(values, shortfalls))
-        spent = state.spent + state.needed
-        return _State(values=values, vectors=vectors, errors=errors, needed=needed, spent=spent)
+    def advance(state: _State, arithmetic: _Arithmetic = exact) -> _State:
+        vectors = _filtered(arithmetic, state)
+        values, vectors, images, evidence = _rayleigh_ritz(matrix, vectors, times(vectors), count)
+        evidence = ops.read(evidence)
+        with backend_of(evidence).session():
+            errors, needed = _judged(evidence, state.errors, matrix.shape[-1], relative)
+        block = state._replace(values=values, vectors=vectors, images=images)
+        return block._replace(errors=errors, needed=needed, spent=state.spent + state.needed)
 
     def is_done(state: _State) -> Array:
         return ~((state.needed > 0) & (state.spent + state.needed <= budget))
 
     start = start + 0 * matrix[..., :1, :]  # One for each problem, and traced if the matrix is.
-    vectors = ops.repeat(lambda rows: cholesky_qr(times(rows)), start, _POWER_STEPS)
-    quotients = xp.sum(times(vectors) * vectors, axis=-1)
+    vectors = ops.repeat(rough.power_step, start, _POWER_STEPS)
+    images = rough.times(vectors)
     usual = min(math.ceil(-math.log(relative) / _USUAL_RATE), math.floor(budget))
     zero = np.zeros((), f"float{8 * ops.itemsize(matrix.dtype)}")
-    errors = math.inf + quotients[..., :count]
     state = _State(
-        values=quotients, vectors=vectors, errors=errors, needed=zero + usual, spent=zero
+        values=xp.sum(images * vectors, axis=-1),
+        vectors=vectors,
+        images=images,
+        errors=np.full((*matrix.shape[:-2], count), math.inf, zero.dtype),
+        needed=zero + usual,
+        spent=zero,
     )
-    state = ops.loop(advance, state, is_done)
+    state = ops.loop(advance, state if rough is exact else advance(state, rough), is_done)
 
     values, vectors = ops.cast(state.values, ops.wide), ops.cast(state.vectors, ops.wide)
     unit = _ROUNDINGS * epsilon
     # Products with the matrix are rounded about as its own entries were.
     errors = unit * abs(values) + xp.sum(vectors**2 * ops.cast(rounding, ops.wide), axis=-1)
-    errors += xp.concat([ops.cast(state.errors, ops.wide), 0 * values[..., count:]], axis=-1)
+    errors += padded(ops.adopt(state.errors, backend_of(state.errors), ops.wide), values.shape[-1])
     pairs = Eigenpairs(values=values, vectors=vectors, errors=errors, coupling=0 * values)
     return pairs, state.needed == 0
 
 
-def _filtered(
-    times: Callable[[Array], Array], vectors: Array, values: Array, products: Array
-) -> Array:
-    """Orthonormal rows that span vectors·T(A), for a polynomial T of about this degree."""
-    ops = backend_of(vectors)
+def _filtered(arithmetic: _Arithmetic, state: _State) -> Array:
+    """Orthonormal rows that span vectors·T(A), for a polynomial T of the degree that is needed."""
+    ops, values = state.ops, state.values
     xp = ops.xp
     largest = nonzero(xp.max(abs(values), axis=-1, keepdims=True))
     edge = xp.maximum(xp.min(values, axis=-1, keepdims=True), largest / _STEEPEST)
     gain = 2 / edge[..., None]  # Maps the unwanted eigenvalues, from 0 to the edge, onto [-1, 1].
     growth = ops.read(xp.log(xp.max(4 * largest / edge)))
     scalars = backend_of(growth).xp
-    degree = scalars.floor(math.log(_MOST_GROWTH) / growth)
+    degree = scalars.floor(math.log(arithmetic.most_growth) / growth)
     degree = scalars.where(degree >= 1, scalars.minimum(degree, _MOST_DEGREE), 1.0)
-
-    def mapped(rows: Array) -> Array:
-        return times(rows) * gain - rows
 
     def recur(terms: tuple[Array, Array]) -> tuple[Array, Array]:
         previous, current = terms
-        return current, 2 * mapped(current) - previous
+        return current, 2 * (arithmetic.times(current) * gain - current) - previous
 
     def orthonormal(terms: tuple[Array, Array]) -> tuple[Array, Array]:
         mixing = cholesky_mixing(terms[1])
-        return ops.matmul(mixing, terms[0]), ops.matmul(mixing, terms[1])
+        return arithmetic.mix(mixing, terms[0]), arithmetic.mix(mixing, terms[1])
 
     def advance(terms: tuple[Array, Array]) -> tuple[Array, Array]:
         return ops.repeat(recur, orthonormal(terms), degree)
 
-    rounds = scalars.ceil((products - 1) / degree)
-    _, vectors = ops.repeat(advance, (vectors, mapped(vectors)), rounds)
+    terms = ops.repeat(recur, (state.vectors, state.images * gain - state.vectors), degree - 1)
+    _, vectors = ops.repeat(advance, terms, scalars.ceil(state.needed / degree) - 1)
     return ops.repeat(cholesky_qr, vectors, 2)
 
 
 def _rayleigh_ritz(
     matrix: Array, basis: Array, images: Array, count: int
 ) -> tuple[Array, Array, Array, Array]:
-    """The Ritz pairs, the wanted values' errors, and the part of those that products can remove."""
+    """The Ritz values, vectors and images, and the evidence for `_judged`, to be read at once."""
     ops = backend_of(matrix)
     xp = ops.xp
     wide = ops.cast(basis, ops.wide)
     projected = ops.inner(wide.mT, ops.cast(images, ops.wide).mT)
     values, mixing = (ops.cast(a, matrix.dtype) for a in eigh((projected + projected.mT) / 2))
-    vectors = ops.matmul(mixing, basis)
-    residuals = ops.matmul(mixing[..., :count, :], images)
-    residuals -= ops.matmul(ops.inner(residuals.mT, basis.mT), basis)
-    squares, size, epsilon = squared_norms(residuals), basis.shape[-1], ops.epsilon(matrix.dtype)
+    vectors, images = ops.matmul(mixing, basis), ops.matmul(mixing, images)
+    residuals = project_out(images[..., :count, :], basis)
     wanted = vectors[..., :count, :] ** 2
-    sizes = xp.sum(wanted * diagonal(matrix)[..., None, :], axis=-1) * values[..., :1]
-    beyond_rounding = xp.maximum(squares - (_RESIDUAL_ROUNDINGS * epsilon) ** 2 * sizes, 0.0)
-    removable = unconverged(values, beyond_rounding, size)
+    sizes = xp.sum(wanted * diagonal(matrix)[..., None, :], axis=-1)
+    evidence = [squared_norms(residuals), sizes, xp.sum(wanted, axis=-1), values]
+    return values, vectors, images, xp.concat(evidence, axis=-1)
+
+
+def _judged(
+    evidence: Array, earlier_errors: Array, size: int, relative: float
+) -> tuple[Array, Array]:
+    """The wanted values' errors, and the products that convergence still needs."""
+    ops, count = backend_of(evidence), earlier_errors.shape[-1]
+    xp, epsilon = ops.xp, ops.epsilon(evidence.dtype)
+    squares, sizes, lengths = (evidence[..., i * count : (i + 1) * count] for i in range(3))
+    values = evidence[..., 3 * count :]
+    errors, wanted = unconverged(values, squares, size), abs(values[..., :count])
+
+    rounding = (_RESIDUAL_ROUNDINGS * epsilon) ** 2 * sizes * values[..., :1]
+    removable = unconverged(values, xp.maximum(squares - rounding, 0.0), size)
     # Where the rank has run out, Cholesky QR leaves rows short.
-    is_whole = abs(xp.sum(wanted, axis=-1) - 1) < epsilon**_LENGTH_DIGITS
-    return (
-        values,
-        vectors,
-        unconverged(values, squares, size),
-        xp.where(is_whole, removable, math.inf),
-    )
+    removable = xp.where(abs(lengths - 1) < epsilon**_LENGTH_DIGITS, removable, math.inf)
+    # An error that is under the value's last bit, and has stopped falling, is rounding too.
+    has_settled = (removable <= epsilon * wanted) & (errors > _PROGRESS * earlier_errors)
+    shortfalls = xp.where(has_settled, 0.0, removable / nonzero(relative * wanted))
+    return errors, _products_needed(values, shortfalls)
 
 
 def _products_needed(values: Array, shortfalls: Array) -> Array:

@@ -6,6 +6,7 @@ from anypca._linalg.basics import diagonal, nonzero, root, squared_norms
 
 # LAPACK's eigenvalues and singular values are right to this share of the largest.
 LAPACK_ERROR = 8 * FLOAT64_EPSILON
+_NEIGHBOURS = 32  # cuSOLVER solves a stack of matrices at once up to this size.
 
 
 class Eigenpairs(Tree):
@@ -113,13 +114,36 @@ def sunk(matrix: Array) -> tuple[Array, Array]:
     return matrix - depths[..., None] * ops.eye(matrix.shape[-1], matrix.dtype), is_empty
 
 
+def polished(matrix: Array, pairs: Eigenpairs) -> Eigenpairs:
+    """Better pairs, from all those of a float32 `eigh`, at a small part of a float64 one's cost."""
+    return _eigenpairs(matrix, pairs.ops.cast(pairs.vectors, matrix.dtype))
+
+
+def _unmixed(matrix: Array, vectors: Array) -> tuple[Array, Array]:
+    """An `eigh` errs most between close neighbours, so each group of those gets one of its own."""
+    ops, (*stack, _, size) = backend_of(matrix), matrix.shape
+    xp, images = ops.xp, ops.matmul(vectors, matrix)
+    for stop in (size, size - _NEIGHBOURS // 2):  # The second round's groups straddle the first's.
+        span = slice(stop % _NEIGHBOURS, stop)
+        groups, products = (
+            xp.reshape(a[..., span, :], (*stack, -1, _NEIGHBOURS, size)) for a in (vectors, images)
+        )
+        mixing = ops.cast(eigh(ops.inner(groups.mT, products.mT))[1], matrix.dtype)
+        mixed = (xp.reshape(ops.matmul(mixing, a), (*stack, -1, size)) for a in (groups, products))
+        vectors, images = (
+            xp.concat([old[..., : span.start, :], new, old[..., stop:, :]], axis=-2)
+            for old, new in zip((vectors, images), mixed, strict=True)
+        )
+    return xp.sum(vectors * images, axis=-1), vectors
+
+
 @step
-def _eigenpairs(matrix: Array) -> Eigenpairs:
+def _eigenpairs(matrix: Array, known: Array | None = None) -> Eigenpairs:
     ops = backend_of(matrix)
     xp = ops.xp
     trace = xp.sum(diagonal(matrix), axis=-1, keepdims=True)
     matrix, is_empty = sunk(matrix)
-    values, vectors = _descending(matrix)
+    values, vectors = _descending(matrix) if known is None else _unmixed(matrix, known)
     is_sunk = values < -trace / 2
     if matrix.dtype == ops.wide:
         coupling = errors = xp.broadcast_to(LAPACK_ERROR * abs(values[..., :1]), values.shape)

@@ -85,7 +85,7 @@ def most_worth_filtering(profile: Profile, shape: tuple[int, ...]) -> int:
         width = chebyshev.block_width(count, size)
         if (
             2 * width <= size
-            and filter_budget(profile, shape, width) >= _tuning.WORTHWHILE_FILTER_STEPS
+            and filter_budget(profile, shape, width) >= profile.worthwhile_filter_steps
         ):
             break
         count = count * 7 // 8

@@ -19,7 +19,13 @@ from anypca._data.operator import Centred
 from anypca._data.rows import ROWS, Source
 from anypca._linalg import chebyshev, krylov
 from anypca._linalg.basics import diagonal, nonzero, root
-from anypca._linalg.eigen import Eigenpairs, all_eigenpairs, float64_eigenpairs, graded_eigenpairs
+from anypca._linalg.eigen import (
+    Eigenpairs,
+    all_eigenpairs,
+    float64_eigenpairs,
+    graded_eigenpairs,
+    polished,
+)
 from anypca._solvers import cost
 from anypca._solvers.judge import outside_shares, with_rounding
 from anypca._solvers.problem import Goal, Solution, solution_of
@@ -78,14 +84,21 @@ def solve(operator: Centred, goal: Goal) -> Solution:
         goal = goal.with_nulls(operator.shape[-1])
     first, *later = precisions(operator.source, goal)
     # Exact directions cost few more steps, except in a stack or beside a half-precision product.
-    if len(operator.shape) == 2 and not _half_pays(operator.source, goal):
+    if len(operator.shape) == 2 and first in (operator.dtype, operator.ops.wide):
         goal = goal._replace(needs_directions=True)
     return _solve(operator, operator.known_scatter or operator.scatter(first), later, goal)
 
 
-def _solve(operator: Centred, scatter: Scatter, later: list[DType], goal: Goal) -> Solution:
+def _solve(
+    operator: Centred,
+    scatter: Scatter,
+    later: list[DType],
+    goal: Goal,
+    rough: Eigenpairs | None = None,
+) -> Solution:
+    """`rough` are all the pairs of an earlier try, which are then polished."""
     ops = operator.ops
-    estimate, bounded = ops.in_float64(_decomposed, scatter, goal)
+    estimate, bounded = ops.in_float64(_decomposed, scatter, goal, rough)
     width, size = estimate.pairs.vectors.shape[-2:]
 
     def more_precisely() -> Solution:
@@ -95,6 +108,8 @@ def _solve(operator: Centred, scatter: Scatter, later: list[DType], goal: Goal) 
 
     def doubtful_measured(solution: Solution) -> Solution:
         if _is_eighs_fault(solution, estimate, scatter):
+            if rough is None and width == size:
+                return _solve(operator, scatter, later, goal, estimate.pairs)
             wide = scatter._replace(matrix=ops.cast(scatter.matrix, ops.wide))
             return _solve(operator, wide, later, goal)
         first = _first_doubtful(solution, width)
@@ -113,9 +128,11 @@ def _solve(operator: Centred, scatter: Scatter, later: list[DType], goal: Goal) 
     return bounded.or_else(judged)
 
 
-def _decomposed(scatter: Scatter, goal: Goal) -> tuple[_Estimate, Solution]:
-    ops, size = scatter.ops, scatter.matrix.shape[-1]
-    xp, pairs = ops.xp, _leading_pairs(scatter, goal)
+def _decomposed(
+    scatter: Scatter, goal: Goal, rough: Eigenpairs | None
+) -> tuple[_Estimate, Solution]:
+    ops, xp, size = scatter.ops, scatter.ops.xp, scatter.matrix.shape[-1]
+    pairs = _leading_pairs(scatter, goal) if rough is None else polished(scatter.matrix, rough)
     rest = rest_error = 0 * pairs.values[..., :1]
     rounding = ops.cast(scatter.rounding, ops.wide)
     trace = xp.sum(ops.cast(diagonal(scatter.matrix), ops.wide), axis=-1, keepdims=True)
