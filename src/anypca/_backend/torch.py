@@ -2,18 +2,17 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import array_api_compat.torch as xp
 import numpy as np
 import torch
-from torch._subclasses import FakeTensor
-from torch.autograd import forward_ad
 
 from anypca import _tuning
 from anypca._backend.portable import ELEVEN_BITS, Array, Backend, DType, has_rows
 from anypca._backend.torch_order import SelfAdjoint, vanishing
+from anypca._backend.torch_transforms import carries_gradient, is_plain, is_traced
 from anypca._backend.trees import map_arrays
 
 T = TypeVar("T")
@@ -57,9 +56,8 @@ class TorchBackend(Backend):
     def read(self, a: Array) -> Array:
         if self.is_traced(a) or is_plain(a):
             return super().read(a)
-        return np.array(
-            a.tolist(), f"float{8 * a.itemsize}"
-        )  # Inside `torch.func` it has no memory.
+        # Inside `torch.func` it has no memory for NumPy to share.
+        return np.array(a.tolist(), f"float{8 * a.itemsize}")
 
     def from_numpy(self, a: np.ndarray, dtype: DType) -> Array:
         native = np.array(a, dtype=a.dtype.newbyteorder("="), order="C")
@@ -90,10 +88,7 @@ class TorchBackend(Backend):
         return contextlib.nullcontext()
 
     def is_traced(self, a: Array) -> bool:
-        if not isinstance(a, torch.Tensor):
-            return False
-        *_, innermost = _wrappings(a)
-        return innermost.ndim > a.ndim or a.is_meta or isinstance(innermost, FakeTensor)
+        return isinstance(a, torch.Tensor) and is_traced(a)
 
     def holds(self, flags: Array) -> bool | None:
         return None if self.is_traced(flags) else bool(flags.all())
@@ -105,7 +100,7 @@ class TorchBackend(Backend):
         return a.detach()
 
     def may_differentiate(self, a: Array) -> bool:
-        return isinstance(a, torch.Tensor) and _carries_gradient(a)
+        return isinstance(a, torch.Tensor) and carries_gradient(a)
 
     def self_adjoint(
         self, function: Callable[[T, Array], Array], constants: T, rows: Array
@@ -160,7 +155,7 @@ class TorchBackend(Backend):
         return a + (a == 0)
 
     def root(self, a: Array) -> Array:
-        if self.is_capturing() or not is_plain(a):
+        if not is_plain(a):
             return super().root(a)
         return a.clamp(min=0).sqrt_()
 
@@ -185,24 +180,3 @@ class TorchBackend(Backend):
 
     def _triangle(self, a: Array) -> Array:
         return self.factorise("qr", a, mode="r")[1]
-
-
-def _wrappings(a: torch.Tensor) -> Iterator[torch.Tensor]:
-    """A tensor, and the tensors inside it under each `torch.func` transform."""
-    yield a
-    if (inner := torch.func.debug_unwrap(a, recurse=False)) is not a:
-        yield from _wrappings(inner)
-
-
-def _carries_gradient(a: torch.Tensor) -> bool:
-    layers = list(_wrappings(a))
-    if torch.is_grad_enabled() and any(layer.requires_grad for layer in layers):
-        return True
-    if len(layers) == 1:
-        return forward_ad.unpack_dual(a).tangent is not None
-    # `vmap` adds an axis. Any other transform takes a derivative.
-    return len(layers) - 1 > layers[-1].ndim - a.ndim
-
-
-def is_plain(a: torch.Tensor) -> bool:
-    return torch.func.debug_unwrap(a, recurse=False) is a and not _carries_gradient(a)

@@ -188,11 +188,11 @@ KINDS = {"cpu": CpuBackend, "cuda": CudaBackend, "mps": MpsBackend}
 
 
 def _matmul_precision(library: str) -> str:
+    if torch.compiler.is_dynamo_compiling():  # It cannot read the switch.
+        from anypca._backend.torch_constant import as_constant
+
+        return as_constant(_matmul_precision, library)
     return getattr(torch.backends, library).matmul.fp32_precision
-
-
-# As torch.compiler.assume_constant_result does, without the second that it takes to import.
-vars(_matmul_precision)["_dynamo_marked_constant"] = True
 
 
 def _convolve(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:

@@ -6,14 +6,14 @@ from typing import TypeVar
 
 import torch
 
-from anypca._backend import backend_of
+from anypca._backend.torch_transforms import is_plain, is_traced
 
 T = TypeVar("T")
 
 
 def is_placeholder(tensor: torch.Tensor) -> bool:
     """Whether a tracer or `vmap` has put this tensor in the place of a real one."""
-    return not tensor.is_meta and backend_of(tensor).is_traced(tensor)
+    return not tensor.is_meta and is_traced(tensor)
 
 
 def untraced(work: Callable[[], T]) -> T:
@@ -29,4 +29,4 @@ def _is_tracing() -> bool:
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return True
     probe = torch.empty(0, device="cpu")
-    return is_placeholder(probe) or torch.func.debug_unwrap(probe) is not probe
+    return is_placeholder(probe) or not is_plain(probe)
