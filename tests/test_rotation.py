@@ -62,6 +62,38 @@ def test_a_perfectly_simple_structure_is_found(method):
     np.testing.assert_allclose(np.sort(abs(loadings)), np.sort(abs(tied)), atol=1e-9)
 
 
+def best_angles(loadings):
+    """For each pair of columns, the turn that would raise Kaiser's criterion most."""
+    rows = loadings / np.linalg.norm(loadings, axis=1, keepdims=True)
+    first, second = np.triu_indices(rows.shape[1], 1)
+    squares = (rows[:, first] + 1j * rows[:, second]) ** 2
+    return np.angle(((squares - squares.mean(0)) ** 2).sum(0)) / 4
+
+
+@pytest.mark.parametrize(("noise", "k"), [(0.5, 12), (0.05, 7)])
+def test_weak_components_reach_the_maximum_with_no_warning(lib, noise, k):
+    rng = np.random.default_rng(2)
+    x = rng.normal(size=(600, 3)) @ rng.normal(size=(3, 12)) + noise * rng.normal(size=(600, 12))
+    model = anypca.fit(lib(x), k)
+    loadings = lib.read(model.rotate("varimax").loadings)
+    np.testing.assert_allclose(best_angles(loadings), 0, atol=1e-4)
+    assert model.rotate("promax").n_components == k
+
+
+def test_a_criterion_that_is_flat_gives_no_warning():
+    angles = np.arange(5) * np.pi / 5  # Every rotation of these is as simple as any other.
+    pattern = np.stack([np.cos(angles), np.sin(angles)])
+    model = anypca.fit(planted(100, 2, [1, 1]) @ pattern, 2)
+    np.testing.assert_allclose(model.rotate().explained_variance, model.explained_variance)
+
+
+def test_a_search_that_is_cut_short_warns(monkeypatch):
+    monkeypatch.setattr("anypca._model.rotation._MOST_ROUNDS", 1)
+    monkeypatch.setattr("anypca._model.rotation._MOST_SWEEPS", 1)
+    with pytest.warns(anypca.AccuracyWarning, match="varimax did not converge"):
+        anypca.fit(everyday(), 5).rotate()
+
+
 def test_two_standardised_features_are_rotated():
     loadings = anypca.fit(X[:, 2:], standardize=True).rotate("varimax").loadings
     angle = np.arcsin(np.corrcoef(X[:, 2:].T)[0, 1]) / 2

@@ -1,24 +1,29 @@
 """Varimax and promax rotations of a model's components."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
-from anypca._backend import Array, backend_of, static, step
-from anypca._contract import default_tol, warn
+from anypca._backend import Array, DType, backend_of, static, step
+from anypca._contract import warn
 from anypca._input.features import FeatureAxis
 from anypca._input.request import check_choice
 from anypca._linalg.basics import length, nonzero, squared_norms
 from anypca._model.apply import Side, apply, features, labelled_loadings
 from anypca._model.mapping import Mapping
+from anypca._model.signs import leading_signs
 
 _PROMAX_POWER = 4
 # Progress is measured over a round of steps, since a single one may move less than its rounding.
 _STEPS_IN_ROUND = 16
-_MOST_ROUNDS = 1000
+_MOST_ROUNDS = 64
+_MOST_SWEEPS = 1000
 # A round that moves less than epsilon to this power, and no less than the last, is rounding.
 _SETTLED_POWER = 0.75
 # Undamped, the steps swing for ever about a structure that is perfectly simple.
 _DAMPING = 0.25
+# Where the criterion is flat, rounding alone would set the angle in a plane.
+_PLANE_DAMPING = 1e-3
 # Symmetric data can put the start exactly on a minimum, which no step would leave.
 _NUDGE = 1e-3
 
@@ -136,23 +141,69 @@ def _varimax(rows: Array) -> Array:
     """The orthogonal (k, k) matrix that maximises the variance of the squared loadings.
 
     The criterion is from Kaiser, "The varimax criterion for analytic rotation in factor analysis"
-    (1958). The search starts from no rotation, as R's does, so as to find the same maximum.
+    (1958). The search starts with gradient steps from no rotation, as R's does, so as to near the
+    same maximum. But those crawl in a plane of weak components, at a rate that goes as the fourth
+    power of their size. So it ends with Kaiser's own sweeps, to which size does not matter.
     """
     ops, k = backend_of(rows), rows.shape[-1]
-    settled = ops.epsilon(rows.dtype) ** _SETTLED_POWER * math.sqrt(k)
     turn = ops.eye(k, rows.dtype) + _NUDGE * ops.random((k, k), [0], rows.dtype)
-    previous = math.inf
-    for _ in range(_MOST_ROUNDS):
-        start = turn
-        for _ in range(_STEPS_IN_ROUND):
-            turn = _varimax_step(rows, turn)
-        distance = float(ops.xp.max(abs(turn - start)))
-        if previous <= distance <= settled:
-            return turn
-        previous = distance
-    if previous > settled:
+    turn, _ = _repeat(_round_of_steps, rows, turn, _MOST_ROUNDS)
+    turn, has_settled = _repeat(_sweep, rows, turn, _MOST_SWEEPS)
+    if not has_settled:
         warn("varimax did not converge: other rotations are nearly as simple")
     return turn
+
+
+def _repeat(
+    improve: Callable[[Array, Array], Array], rows: Array, turn: Array, most: int
+) -> tuple[Array, bool]:
+    """The turn once the loadings have stopped moving, and whether they have."""
+    ops = backend_of(rows)
+    settled = ops.epsilon(rows.dtype) ** _SETTLED_POWER * math.sqrt(rows.shape[-1])
+    previous = math.inf
+    for _ in range(most):
+        start, turn = turn, improve(rows, turn)
+        distance = float(ops.xp.max(abs(ops.matmul(rows, turn - start))))
+        if previous <= distance <= settled:
+            break
+        previous = distance
+    return turn, distance <= settled
+
+
+def _round_of_steps(rows: Array, turn: Array) -> Array:
+    for _ in range(_STEPS_IN_ROUND):
+        turn = _varimax_step(rows, turn)
+    return turn
+
+
+def _sweep(rows: Array, turn: Array) -> Array:
+    """Turn every pair of columns once."""
+    ops, k = backend_of(rows), rows.shape[-1]
+    rotated, places = ops.matmul(rows, turn), ops.arange(k)
+    for total in range(k):  # The pairs whose places have one sum share no column.
+        rotated, turn = _turn_pairs(rotated, turn, ops.beside((total - places) % k, rows))
+    return _varimax_step(rows, turn)  # This makes it orthogonal again after rounding.
+
+
+@step
+def _turn_pairs(rotated: Array, turn: Array, partners: Array) -> tuple[Array, Array]:
+    """Turn each column of both with its partner, by the best angle for their plane."""
+    ops = backend_of(rotated)
+    xp, sums = ops.xp, ops.column_sums
+
+    def swapped(a: Array) -> Array:
+        return xp.take(a, partners, axis=-1)
+
+    count = xp.sum(sums(rotated**2), axis=-1, keepdims=True)  # Of the rows that are not 0.
+    others = swapped(rotated)
+    u, v = rotated**2 - others**2, 2 * rotated * others
+    sum_u, sum_v, sum_uu, sum_vv = map(sums, (u, v, u**2, v**2))
+    sine = 2 * (sums(u * v) - sum_u * sum_v / count)
+    cosine = sum_uu - sum_vv - (sum_u**2 - sum_v**2) / count
+    angles = xp.atan2(sine, cosine + _PLANE_DAMPING * (sum_uu + sum_vv)) / 4
+    angles = (angles - swapped(angles)) / 2  # Exactly opposite in a pair, and 0 for a lone column.
+    cos, sin = xp.cos(angles), xp.sin(angles)
+    return cos * rotated + sin * others, cos * turn + sin * swapped(turn)
 
 
 @step
@@ -204,13 +255,9 @@ def _promax(components: Array, deviations: Array, turn: Array) -> tuple[Array, A
     return mixing / spreads, pattern * spreads
 
 
-def _arrangement(loadings: Array, dtype: Any) -> Array:
+def _arrangement(loadings: Array, dtype: DType) -> Array:
     """The signed permutation that puts long rows first, each with its largest entry positive."""
     ops = backend_of(loadings)
-    xp = ops.xp
-    # Among entries that tie within rounding, the first decides.
-    sizes = abs(loadings)
-    level = xp.max(sizes, axis=-1, keepdims=True) * (1 - default_tol(ops.epsilon(dtype)))
-    signs = xp.sign(ops.first_where(sizes >= level, loadings))
-    order = xp.argsort(-length(loadings), axis=-2)
+    signs = ops.cast(leading_signs(ops.cast(loadings, dtype)), loadings.dtype)
+    order = ops.xp.argsort(-length(loadings), axis=-2)
     return ops.cast(order == ops.arange(order.shape[-2], order.dtype), signs.dtype) * signs.mT
