@@ -22,6 +22,7 @@ from sklearn.utils.validation import check_is_fitted
 from threadpoolctl import threadpool_limits
 
 import anypca
+from anypca._fitting.sketch import sketch_of
 from anypca.sklearn import PCA, IncrementalPCA, KernelPCA
 
 X = everyday()
@@ -353,6 +354,14 @@ def test_a_wide_fit_is_exact_and_can_be_added_to(convert):
     close(ours.discarded_variance_ratio_, exact.explained_variance_ratio_[20:].sum())
     close(ours.var_, x[:45].var(0))
     close(ours.partial_fit(convert(x[45:])).var_, x.var(0))
+
+
+def test_a_summary_converts_each_batch_once(monkeypatch):
+    x = sparse.random_array((45, WIDE), density=0.01, format="coo", rng=0)
+    converted, tocsr = [], x.tocsr
+    monkeypatch.setattr(x, "tocsr", lambda: converted.append(x) or tocsr())
+    assert sketch_of(x, 2).plus(x).count == 90
+    assert len(converted) == 2
 
 
 def test_a_summary_does_not_grow_with_the_rows():

@@ -12,6 +12,7 @@ import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import anypca
+from anypca._fitting.batches import read_batch
 
 SOURCE = Path(anypca.__file__).parent
 # A module may import from its own layer and those after it.
@@ -78,6 +79,24 @@ def test_a_memory_map_is_never_held_whole(shape, tmp_path):
     tracemalloc.stop()
     assert scores.shape == (shape[0], 2)
     assert peak < 140e6  # Less than the file, and a quarter of it as floats.
+
+
+def test_a_batch_is_searched_for_nan_in_blocks():
+    x = np.broadcast_to(np.float32(1), (400_000, 100))
+    with threadpool_limits(1):  # Each thread has blocks of its own.
+        tracemalloc.start()
+        assert read_batch(x, None, None).checked().used == len(x)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert peak < x.size / 10
+
+
+@pytest.mark.single
+def test_nan_is_found_in_the_last_block_of_a_batch(lib):
+    x = np.ones((30_001, 100))
+    x[-1, 7] = np.nan
+    with pytest.raises(ValueError, match=r"batch 0: .* row 30000, column 7"):
+        anypca.fit_stream([lib(x)], 1)
 
 
 def test_threads_give_the_same_fit_and_restore_the_limit():

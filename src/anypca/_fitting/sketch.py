@@ -16,7 +16,7 @@ from anypca._data.statistics import Statistics, pooled
 from anypca._fitting.fit import fit
 from anypca._fitting.lazy import lazy_source, refuse_non_finite_in
 from anypca._fitting.pipeline import checked_statistics
-from anypca._input.data import Data, check_row_count
+from anypca._input.data import Data, Widened, check_row_count
 from anypca._input.request import Request
 from anypca._linalg.basics import length, nonzero
 from anypca._model.assemble import assemble
@@ -51,11 +51,12 @@ class Sketch(Tree):
 
     def plus(self, x: Any) -> Self:
         """The sketch with a batch added, still in the library and precision of the first."""
-        n, d = _shape_of(x)
+        data = Data(x, stays_on_disk=True)
+        n, d = data.array.shape
         if not n:
             return self
         capacity = _capacity(self.n_components, d)
-        batch = _summarise(x, self.n_components, max(capacity, _LARGE_ENTRIES // d))
+        batch = _summarise(data, self.n_components, max(capacity, _LARGE_ENTRIES // d))
         with self.ops.session():
             merged = self._merged(batch)
             if sum(factor.shape[0] for factor in merged.factors) <= capacity:
@@ -132,12 +133,8 @@ class Sketch(Tree):
 
 def sketch_of(x: Any, n_components: int) -> Sketch:
     """The sketch of any matrix that `fit` takes. Its leading directions are exact."""
-    _, d = _shape_of(x)
-    return _summarise(x, n_components, _capacity(n_components, d))
-
-
-def _shape_of(x: Any) -> tuple[int, int]:
-    return Data(x, stays_on_disk=True).array.shape
+    data = Data(x, stays_on_disk=True)
+    return _summarise(data, n_components, _capacity(n_components, data.array.shape[1]))
 
 
 def _rank(n_components: int, d: int) -> int:
@@ -154,9 +151,8 @@ def _factor_of(model: Model) -> Array:
     return model.singular_values[:, None] * model.components
 
 
-def _summarise(x: Any, n_components: int, most_rows: int) -> Sketch:
+def _summarise(data: Data, n_components: int, most_rows: int) -> Sketch:
     """The sketch of one batch, whose factor is its centred rows if there are few enough."""
-    data = Data(x, stays_on_disk=True)
     ops, dtype, (n, d) = data.ops, data.precision, data.array.shape
     with ops.session():
         source: Source = Rows.of(ops.stop_gradient(data.array), None, dtype)
@@ -169,7 +165,8 @@ def _summarise(x: Any, n_components: int, most_rows: int) -> Sketch:
             factors = source.reduce(centre, operator.add)
             discarded_norm = 0.0
         else:
-            model = fit(x, _rank(n_components, d)).detach()
+            x = data.array.native if data.is_sparse else data.array
+            model = fit(Widened(x) if data.is_widened else x, _rank(n_components, d)).detach()
             factors = (_factor_of(model),)
             discarded_norm = float(model.leftover_norm)
     return Sketch(
