@@ -4,7 +4,7 @@ import dataclasses
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from anypca._backend import Array, Backend, backend_of, is_array, map_arrays, step
 from anypca._backend.sparse import Csr
@@ -122,11 +122,15 @@ class Stream:
             raise TypeError("select must be a function from a batch to its array")
 
     def __iter__(self) -> Iterator[Batch]:
-        layout: _Layout | None = None
+        shape: tuple[int, ...] = ()
+        features: Features | None = None
         for index, item in enumerate(with_progress(self.items, self.progress, "batch")):
             try:
-                batch = self._read(item, layout)
-                layout = _layout_with(batch, layout)
+                batch = self._read(item, features)
+                shape = shape or batch.rows.shape
+                _check_same_layout(batch.rows.shape, shape)
+                # The labels may come with a later batch.
+                features = batch.features if features is None else features.joined(batch.features)
                 batch.checked()
             except (TypeError, ValueError) as error:
                 kind = TypeError if isinstance(error, TypeError) else ValueError
@@ -134,27 +138,13 @@ class Stream:
             if batch.used:
                 yield batch
 
-    def _read(self, item: Any, layout: "_Layout | None") -> Batch:
+    def _read(self, item: Any, wanted: Features | None) -> Batch:
         weights = None if self.weights is None else self.weights(item)
         x = _data_of(item, self.stacked) if self.select is None else self.select(item)
-        wanted = None if layout is None else layout.features
         return read_batch(x, weights, self.feature_axis, wanted, self.stacked, self.missing)
 
 
-class _Layout(NamedTuple):
-    shape: tuple[int, ...]
-    features: Features
-
-
-def _layout_with(batch: Batch, earlier: _Layout | None) -> _Layout:
-    if earlier is None:
-        return _Layout(batch.rows.shape, batch.features)
-    check_same_layout(batch.rows.shape, earlier.shape)
-    # The labels may come with a later batch.
-    return _Layout(earlier.shape, earlier.features.joined(batch.features))
-
-
-def check_same_layout(shape: tuple[int, ...], earlier: tuple[int, ...]) -> None:
+def _check_same_layout(shape: tuple[int, ...], earlier: tuple[int, ...]) -> None:
     if shape[-1] != earlier[-1]:
         raise ValueError(f"it has {shape[-1]} features, but those before it have {earlier[-1]}")
     if shape[:-2] != earlier[:-2]:
