@@ -17,6 +17,7 @@ from anypca._backend.trees import map_arrays
 
 T = TypeVar("T")
 
+_WITH_AUTOCAST = ("cpu", "cuda", "mps")  # The compiler of torch 2.11 cannot ask.
 
 _backends: dict[torch.device, "TorchBackend"] = {}  # torch.compile would ignore functools.cache.
 
@@ -83,7 +84,8 @@ class TorchBackend(Backend):
 
     def session(self) -> contextlib.AbstractContextManager[Any]:
         kind = self.device.type
-        if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+        has_autocast = kind in _WITH_AUTOCAST or torch.amp.is_autocast_available(kind)
+        if has_autocast and torch.is_autocast_enabled(kind):
             return torch.autocast(kind, enabled=False)
         return contextlib.nullcontext()
 
