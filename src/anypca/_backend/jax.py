@@ -1,4 +1,4 @@
-"""JAX: compiled steps, loops and branches under tracing, and arrays sharded by rows."""
+"""JAX: compiled steps, and loops and branches under tracing."""
 
 import contextlib
 import contextvars
@@ -15,16 +15,8 @@ from jax import lax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from anypca import _tuning
-from anypca._backend.portable import (
-    HIGHEST_ORDER,
-    LONGEST_DIRECT_SUM,
-    SECOND_ORDER_ONLY,
-    Array,
-    Backend,
-    DType,
-    add,
-    has_rows,
-)
+from anypca._backend import jax_blocks, jax_derivatives
+from anypca._backend.portable import LONGEST_DIRECT_SUM, Array, Backend, DType, add
 from anypca._backend.trees import Tree
 
 T = TypeVar("T")
@@ -44,14 +36,6 @@ def jax_backend(a: Array) -> "JaxBackend":
 @functools.cache
 def _backend_for(platform: str) -> "JaxBackend":
     return JaxBackend(platform)
-
-
-class Flipped(Tree):
-    """Stands in for a transpose that is only ever cut into row blocks. XLA would copy it whole."""
-
-    source: Array
-    ops = property(lambda self: jax_backend(self.source))
-    shape = property(lambda self: self.source.shape[::-1])
 
 
 for kind in Tree.kinds:
@@ -110,11 +94,11 @@ class JaxBackend(Backend):
     def flipped(self, a: Array) -> Array:
         is_large = a.ndim == 2 and 4 * a.size > self.profile.most_block_bytes
         is_wide = a.shape[-1] > max(2 * a.shape[-2], _NARROWEST_FLIPPED)
-        return Flipped(source=a) if is_large and is_wide else a.mT
+        return jax_blocks.Flipped(source=a) if is_large and is_wide else a.mT
 
     def sample(self, a: Array, count: int) -> Array:
         # Rows taken across the devices' shares would gather them.
-        shards = _split_in_shards(a)
+        shards = jax_blocks.split_in_shards(a)
         some = super().sample(shards, math.ceil(count / shards.shape[-3]))
         return some.reshape(*a.shape[:-2], -1, a.shape[-1])
 
@@ -182,26 +166,12 @@ class JaxBackend(Backend):
         return lax.stop_gradient(a)
 
     def differentiable(self, plain: Callable[..., T], ruled: Callable[..., T], *inputs: Any) -> T:
-        # Traced code cannot know whether it will be differentiated later, so JAX gets both.
-        arrays, with_inputs = _arrays_of(inputs)
-        with_results: list[Callable[[list[Array]], T]] = []
-
-        def run(route: Callable[..., T], *arrays: Array) -> list[Array]:
-            with self.session():
-                results, rebuild = _arrays_of(route(*with_inputs(arrays)))
-            with_results.append(rebuild)
-            return results
-
-        function = jax.custom_jvp(lambda *arrays: run(plain, *arrays))
-        function.defjvp(functools.partial(jax.jvp, functools.partial(run, ruled)))
-        results = function(*arrays)
-        return with_results[0](results)
+        return jax_derivatives.differentiable(plain, ruled, inputs, self.session)
 
     def hoisted(
         self, function: Callable[..., Array], *examples: Array
     ) -> tuple[Callable[..., Array], tuple[Array, ...]]:
-        opened = _Opened(function, is_single=not jax.config.jax_enable_x64)
-        return opened, tuple(_closure_of(function, examples)[1])
+        return jax_derivatives.hoisted(function, examples)
 
     def self_adjoint(
         self, function: Callable[[T, Array], Array], constants: T, rows: Array
@@ -212,7 +182,7 @@ class JaxBackend(Backend):
         )
 
     def up_to_second_order(self, a: Array) -> Array:
-        return a + _vanishing(0, a)
+        return a + jax_derivatives.vanishing(0, a)
 
     def reduce_blocks(
         self,
@@ -221,22 +191,12 @@ class JaxBackend(Backend):
         rows: int,
         combine: Callable[[T, T], T] = add,
     ) -> T:
-        if operands[0].shape[-2] <= rows:
-            return function(*operands)
-        if combine is not add:
-            loop = functools.partial(_scan_combine, function, combine, rows)
-            shares: Array = _for_each_shard(loop, operands, 0)
-            return functools.reduce(combine, shares)
-        sums = _for_each_shard(functools.partial(_scan_sum, function, rows), operands, 0)
-        return jax.tree.map(lambda a: a.sum(axis=0), sums)
+        return jax_blocks.reduce_blocks(function, operands, rows, combine)
 
     def map_blocks(
         self, function: Callable[..., Array], operands: Sequence[Array], rows: int
     ) -> Array:
-        if operands[0].shape[-2] <= rows:
-            return function(*operands)
-        shards = _for_each_shard(functools.partial(_scan_map, function, rows), operands, -3)
-        return shards.reshape(*shards.shape[:-3], -1, shards.shape[-1])
+        return jax_blocks.map_blocks(function, operands, rows)
 
     def product(self, a: Array, b: Array) -> Array:
         if a.dtype == jnp.float16:
@@ -295,37 +255,6 @@ class JaxBackend(Backend):
         return jnp.linalg.qr(a, mode="r")
 
 
-@dataclasses.dataclass(frozen=True)
-class _Opened:
-    """A function of two arrays that is given what it closes over, in `closure_convert`'s order."""
-
-    function: Callable[..., Array]
-    is_single: bool  # Whether float64 is off, but for `in_float64`.
-
-    def __call__(self, a: Array, b: Array, *parameters: Array) -> Array:
-        if not (self.is_single and a.dtype == jnp.float64 and isinstance(a, jax.core.Tracer)):
-            return self._evaluate(a, b, *parameters)
-        # It will be lowered, and perhaps batched, when float64 is off again. Not every operation
-        # survives the first, so that is tried now. A loop keeps them all from the second.
-        shapes = (jax.ShapeDtypeStruct(m.shape, m.dtype) for m in (a, b, *parameters))
-        traced = jax.jit(self._evaluate).trace(*shapes)
-        with jax.enable_x64(False):
-            traced.lower()
-        return jax.custom_batching.sequential_vmap(self._evaluate)(a, b, *parameters)
-
-    def _evaluate(self, a: Array, b: Array, *parameters: Array) -> Array:
-        with jax.enable_x64(jax.config.jax_enable_x64 or a.dtype == jnp.float64):
-            pair = jnp.asarray(a), jnp.asarray(b)
-            pure, closed = _closure_of(self.function, pair)
-            result = pure(*pair, *map(jnp.asarray, parameters, (c.dtype for c in closed)))
-        return result if _is_array(a) else np.asarray(result)
-
-
-def _closure_of(function: Callable[..., Array], arguments: Sequence[Array]) -> Any:
-    # A new callable each time, since JAX would cache the values that it closes over.
-    return jax.closure_convert(functools.partial(function), *arguments)
-
-
 @jax.custom_batching.custom_vmap
 def _all(flags: Array) -> Array:
     """One answer for all the problems of a `vmap`, which would otherwise run both branches."""
@@ -335,32 +264,6 @@ def _all(flags: Array) -> Array:
 @_all.def_vmap
 def _(size: int, is_batched: Any, flags: Array) -> tuple[Array, bool]:
     return _all(flags), False
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _vanishing(order: int, a: Array) -> Array:
-    """Zeros, as the derivative of this order of a function whose third derivative raises."""
-    return jnp.zeros_like(a)
-
-
-@_vanishing.defjvp
-def _(order: int, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    if order == HIGHEST_ORDER:
-        raise NotImplementedError(SECOND_ORDER_ONLY)
-    return _vanishing(order, *primals), tangents[0] * _vanishing(order + 1, *primals)
-
-
-def _arrays_of(tree: T) -> tuple[list[Array], Callable[[Sequence[Array]], T]]:
-    """The arrays in a tree, and a function that puts others in their places."""
-    leaves, structure = jax.tree.flatten(tree)
-    places = [i for i, leaf in enumerate(leaves) if _is_array(leaf)]
-    others = [None if _is_array(leaf) else leaf for leaf in leaves]
-
-    def rebuild(arrays: Sequence[Array]) -> T:
-        given = dict(zip(places, arrays, strict=True))
-        return jax.tree.unflatten(structure, [given.get(i, a) for i, a in enumerate(others)])
-
-    return [leaves[i] for i in places], rebuild
 
 
 def _is_array(leaf: object) -> bool:
@@ -407,84 +310,3 @@ def _with_auto_axes(evaluate: Callable[[Any], T], variables: Any, placed: list[A
         automatic = functools.partial(jax.sharding.auto_axes, evaluate)
         shapes = jax.eval_shape(automatic(out_sharding=PartitionSpec()), variables)
         return automatic(out_sharding=jax.tree.map(place, shapes))(variables)
-
-
-def _for_each_shard(loop: Callable[..., T], operands: Sequence[Array], axis: int) -> T:
-    """Run a loop on each device's share of the rows: a slice across shares would gather them."""
-    # With one share, `vmap` would only make the products batched ones, which are slower.
-    if isinstance(operands[0], Flipped) or _count_shards(operands[0]) == 1:
-        return jax.tree.map(lambda a: jnp.expand_dims(a, axis), loop(*operands))
-    split = [_split_in_shards(a) if has_rows(a) else a for a in operands]
-    return jax.vmap(loop, [-3 if has_rows(a) else None for a in operands], axis)(*split)
-
-
-def _split_in_shards(a: Array) -> Array:
-    return a.reshape(*a.shape[:-2], _count_shards(a), -1, a.shape[-1])
-
-
-def _count_shards(a: Array) -> int:
-    return math.gcd(a.shape[-2], jax.device_count())
-
-
-def _cut(operands: Sequence[Array], start: Array, rows: int) -> list[Array]:
-    def cut(a: Array) -> Array:
-        if isinstance(a, Flipped):
-            return lax.dynamic_slice_in_dim(a.source, start, rows, -1).mT
-        return lax.dynamic_slice_in_dim(a, start, rows, -2)
-
-    return [cut(a) if has_rows(a) else a for a in operands]
-
-
-def _scan_combine(
-    function: Callable[..., T], combine: Callable[[T, T], T], rows: int, *operands: Array
-) -> T:
-    n = operands[0].shape[-2]
-    head = n if n < 2 * rows else rows + n % rows
-
-    def advance(total: T, start: Array) -> tuple[T, None]:
-        return combine(total, function(*_cut(operands, start, rows))), None
-
-    first = function(*_cut(operands, 0, head))
-    return first if head == n else lax.scan(advance, first, jnp.arange(head, n, rows))[0]
-
-
-def _scan_sum(function: Callable[..., T], rows: int, *operands: Array) -> T:
-    n = operands[0].shape[-2]
-    if n <= rows:
-        return function(*operands)
-    # Blocks of one size leave few odd rows, which start the sum.
-    rows = n // math.ceil(n / rows)
-    odd = n % rows
-
-    def of_first(count: int) -> T:
-        return function(*_cut(operands, 0, count))
-
-    if odd:
-        first = of_first(odd)
-    else:
-        first = jax.tree.map(jnp.zeros_like, jax.eval_shape(functools.partial(of_first, rows)))
-
-    def add_block(carry: tuple[T, T], start: Array) -> tuple[tuple[T, T], None]:
-        # Kahan's sum: what each addition loses is carried to the next.
-        total, lost = carry
-        term = jax.tree.map(jnp.add, function(*_cut(operands, start, rows)), lost)
-        new = jax.tree.map(jnp.add, total, term)
-        return (new, jax.tree.map(lambda t, a, b: t - (a - b), term, new, total)), None
-
-    carry = (first, jax.tree.map(jnp.zeros_like, first))
-    return lax.scan(add_block, carry, jnp.arange(odd, n, rows))[0][0]
-
-
-def _scan_map(function: Callable[..., Array], rows: int, *operands: Array) -> Array:
-    n = operands[0].shape[-2]
-    if n <= rows:
-        return function(*operands)
-    like = jax.eval_shape(lambda: function(*_cut(operands, 0, rows)))
-
-    def fill(result: Array, start: Array) -> tuple[Array, None]:
-        block = function(*_cut(operands, start, rows))
-        return lax.dynamic_update_slice_in_dim(result, block, start, -2), None
-
-    # The last block overlaps the one before it, so that all have one shape.
-    starts = jnp.minimum(jnp.arange(0, n, rows), n - rows)
-    return lax.scan(fill, jnp.zeros((*like.shape[:-2], n, like.shape[-1]), like.dtype), starts)[0]
