@@ -1,5 +1,6 @@
 """pandas, polars and Arrow."""
 
+import functools
 import tracemalloc
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 from oracle import everyday
 
 import anypca
+from anypca.sklearn import PCA, IncrementalPCA, KernelPCA
 
 X = everyday(200, 4)
 NAMES = ["height", "<b>weight</b>", "$cost$", "age"]
@@ -67,12 +69,113 @@ def test_integer_boolean_and_nullable_columns(make):
         np.testing.assert_allclose(anypca.fit(held).singular_values, expected)
 
 
-def test_timestamps_too_close_for_floats_are_refused_beside_them(make):
-    start = 1_700_000_000 * 10**9
-    with pytest.raises(ValueError, match=r"column 'time'.*subtract its first value"):
-        anypca.fit(make({"time": start + np.arange(200), "size": X[:, 0]}))
-    seconds = anypca.fit(make({"time": start + 10**9 * np.arange(200), "size": X[:, 0]}))
-    assert seconds.explained_variance[0] == pytest.approx(np.var(1e9 * np.arange(200), ddof=1))
+START = 1_700_000_000 * 10**9 + 77
+TICKS = np.random.default_rng(0).permutation(200)
+SIZES = TICKS / 50 + X[:, 0]
+TIMED = {
+    "pandas": lambda time: pd.DataFrame({"time": time, "size": SIZES}),
+    "polars": lambda time: pl.DataFrame({"time": time, "size": SIZES}),
+    "arrow": lambda time: pa.table({"time": time, "size": SIZES}),
+    "negative": lambda time: pd.DataFrame({"time": -time, "size": SIZES}),
+    "unsigned": lambda time: pd.DataFrame({"time": time, "end": (time + TICKS % 7).astype("u8")}),
+    "narrower": lambda time: pl.DataFrame({"time": time, "day": (TICKS % 7).astype("i4")}),
+    "int128": lambda time: TIMED["polars"](time).cast({"time": pl.Int128}),
+    "decimal": lambda time: TIMED["polars"](time).cast({"time": pl.Decimal(38, 0)}),
+    "last": lambda time: pa.record_batch({"size": SIZES, "time": time}),
+    "nullable": lambda time: TIMED["pandas"](time).convert_dtypes(),
+    "backed": lambda time: TIMED["pandas"](time).convert_dtypes(dtype_backend="pyarrow"),
+    "lists": lambda time: [list(row) for row in zip(time.tolist(), SIZES, strict=True)],
+    "objects": lambda time: np.array(TIMED["lists"](time), object),
+}
+
+
+def assert_same_far_from_zero(function, make, rtol=1e-9):
+    far, near = (np.asarray(function(make(TICKS + start))) for start in (START, 0))
+    assert far.dtype == near.dtype
+    np.testing.assert_allclose(far, near, rtol=0, atol=rtol * np.nanmax(abs(near)))
+
+
+def batches(x, size=3):
+    return [x[start : start + size] for start in range(0, len(x), size)]
+
+
+@pytest.mark.usefixtures("both_routes")
+@pytest.mark.parametrize("kind", TIMED)
+def test_timestamps_keep_their_digits_beside_other_columns(kind):
+    for function in (
+        lambda x: anypca.fit(x).explained_variance,
+        lambda x: anypca.fit_transform(x, standardize=True)[1],
+        lambda x: anypca.fit_transform(x, "parallel")[1],
+        lambda x: anypca.fit(x, center=x[:1]).transform(x),
+        lambda x: anypca.fit_stream(batches(x)).transform(x),
+        lambda x: sum(map(anypca.moments, batches(x, 70))).covariance(),
+        lambda x: anypca.fit(x).hotelling_t2(x),
+        lambda x: anypca.fit(x, 1).log_likelihood(x),
+        lambda x: anypca.fit(x, 1).reconstruction_error(x),
+        anypca.whiten,
+        PCA().fit_transform,
+        IncrementalPCA().fit_transform,
+        lambda x: (
+            functools.reduce(IncrementalPCA.partial_fit, batches(x, 70), IncrementalPCA()).var_
+        ),
+    ):
+        assert_same_far_from_zero(function, TIMED[kind])
+
+
+@pytest.mark.parametrize("kind", ["pandas", "polars", "arrow"])
+def test_a_stream_of_timestamps_has_their_variance(kind):
+    total = sum(map(anypca.moments, batches(TIMED[kind](TICKS + START))))
+    np.testing.assert_allclose(total.covariance(), np.cov(TICKS, SIZES), rtol=1e-9)
+
+
+def test_estimators_keep_the_digits_of_a_column_of_objects():
+    assert_same_far_from_zero(
+        PCA().fit_transform, lambda time: TIMED["pandas"](time).astype({"time": object})
+    )
+
+
+@pytest.mark.parametrize("solver", ["covariance", "svd", "gram", "randomized"])
+def test_timestamps_beside_floats_in_every_solver(solver):
+    def scores(x):
+        return anypca.fit_transform(x, solver=solver, weights=1 + TICKS % 3)[1]
+
+    assert_same_far_from_zero(scores, TIMED["pandas"])
+
+
+def test_timestamps_in_a_sparse_frame_and_in_a_row():
+    def sparse(time):
+        return TIMED["pandas"](time).apply(pd.arrays.SparseArray, fill_value=0)
+
+    assert_same_far_from_zero(lambda x: anypca.fit_transform(x)[1], sparse)
+    assert_same_far_from_zero(
+        lambda x: anypca.fit(x).transform(x.astype(object).iloc[5]), TIMED["pandas"]
+    )
+
+
+@pytest.mark.parametrize("missing", ["drop", "em"])
+def test_timestamps_with_nulls_keep_their_digits(make, missing):
+    def with_nulls(time):
+        time = [None if i % 9 == 0 else tick for i, tick in enumerate(time.tolist())]
+        size = np.where(TICKS % 11 == 0, np.nan, SIZES)
+        time = pd.array(time, "Int64") if make is pd.DataFrame else time
+        return make({"time": time, "size": size})
+
+    for function in (
+        lambda x: anypca.fit_transform(x, 1, missing=missing)[1],
+        lambda x: anypca.fit(x, 1, missing=missing).log_likelihood(x),
+        lambda x: anypca.fit(x, 1, missing=missing).impute(x)["size"],
+    ):
+        assert_same_far_from_zero(function, with_nulls)
+    with pytest.raises(ValueError, match=r"NaN.*row 0, column 0 \('time'\)"):
+        anypca.fit(with_nulls(TICKS + START))
+
+
+@pytest.mark.parametrize("kind", ["pandas", "polars", "unsigned", "lists"])
+def test_a_kernel_refuses_only_timestamps_too_close_for_floats(kind):
+    for scores in (lambda x: anypca.fit_kernel(x, 1).transform(x), KernelPCA(1).fit_transform):
+        with pytest.raises(ValueError, match=r"column ('time'|0).*subtract its first value"):
+            scores(TIMED[kind](10**5 * TICKS + START))
+        assert_same_far_from_zero(scores, lambda time: TIMED[kind](time + 10**12 * TICKS))
 
 
 def test_errors_name_the_column(make, frame):

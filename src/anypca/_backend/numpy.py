@@ -23,6 +23,11 @@ from anypca._backend.portable import (
 
 T = TypeVar("T")
 
+# Numbers with more digits than float64: the real part is rounded, and the other is what that lost.
+# NumPy slices, joins and tests them as it does floats. Only `subtract` reads the second part.
+# The metadata tells them from a user's complex numbers, which are refused.
+TWO_FLOATS = np.dtype(np.complex128, metadata={"anypca": "two floats"})
+
 _THREADED_JOB = 16 * _tuning.MEGABYTE  # Smaller data is done before threads would pay.
 # So few blocks are left to BLAS's threads, which may still be spinning from its last call. In a
 # long job that is soon over, and it matters more not to set them spinning again.
@@ -34,13 +39,18 @@ _LONGEST_COLUMN = 2048
 _FEWEST_SHARED_ROWS = 2048
 
 
+def is_two_floats(dtype: DType) -> bool:
+    return getattr(dtype, "metadata", None) == TWO_FLOATS.metadata
+
+
 class NumpyBackend(Backend):
     profile = _tuning.NUMPY
     wide = np.float64
 
     def is_float(self, dtype: DType) -> bool:
         # NumPy does not know the narrow floats of ml_dtypes, such as bfloat16, as floats.
-        return dtype.kind == "f" or (dtype.kind == "V" and "float" in dtype.name)
+        is_narrow = dtype.kind == "V" and "float" in dtype.name
+        return dtype.kind == "f" or is_narrow or is_two_floats(dtype)
 
     def is_integer(self, dtype: DType) -> bool:
         return dtype.kind in "iu"
@@ -49,7 +59,12 @@ class NumpyBackend(Backend):
         return 8 * dtype.itemsize
 
     def cast(self, a: Array, dtype: DType) -> Array:
-        return a.astype(dtype, copy=False)
+        return a.real.astype(dtype) if a.dtype.kind == "c" else a.astype(dtype, copy=False)
+
+    def subtract(self, x: Array, origin: Array) -> Array:
+        if x.dtype.kind != "c":
+            return super().subtract(x, origin)
+        return self.cast((x.real - origin) + x.imag, origin.dtype)
 
     def to_numpy(self, a: Array) -> np.ndarray:
         return np.asarray(a)

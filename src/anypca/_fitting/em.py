@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from anypca._backend import Array, step
+from anypca._backend.numpy import is_two_floats
 from anypca._contract import MATRIX_LIMIT, warn_unless
 from anypca._data.holes import Extent, Filled, extent_of, observed_in
-from anypca._data.rows import Rows, Source
+from anypca._data.rows import Rows, Source, subtract
 from anypca._fitting.expected import ExpectedScatter
 from anypca._fitting.factor_analysis import fit_factors
 from anypca._fitting.finish import leading_signs
@@ -22,7 +23,7 @@ from anypca._fitting.pipeline import Refusal, fit_source
 from anypca._fitting.plan import Plan
 from anypca._input.features import Names, list_names
 from anypca._linalg import krylov
-from anypca._linalg.basics import hypot, length, nonzero, root
+from anypca._linalg.basics import hypot, length, nonzero, root, two_floats
 from anypca._linalg.eigen import graded_eigh
 from anypca._linalg.orthogonal import extend_basis, orthonormalise
 from anypca._model.imputer import Imputer
@@ -45,6 +46,8 @@ def fit_em(source: Source, plan: Plan, refuse: Refusal) -> Model:
     if ops.holds((extent.lowest > -math.inf) & (extent.highest < math.inf)) is False:
         refuse()
     _check_columns(extent, plan.request.features.names)
+    if isinstance(source, Rows) and is_two_floats(source.x.dtype) and plan.center is not False:
+        return _fit_near(extent.lowest, source, plan, refuse)
     tolerance = plan.goal.tolerance._replace(relative=plan.request.tol or _TOLERANCE)
     plan = dataclasses.replace(plan, goal=plan.goal._replace(tolerance=tolerance))
     centre, spread, used = observed_in(source, extent)
@@ -55,6 +58,16 @@ def fit_em(source: Source, plan: Plan, refuse: Refusal) -> Model:
     start = _first_guess(source, plan, refuse, centre, nonzero(spread), n)
     scatter = fit_factors(start, n, plan.center is True, tolerance.relative)
     return _model_of(scatter, spread, plan, refuse)
+
+
+def _fit_near(origin: Array, rows: Rows, plan: Plan, refuse: Refusal) -> Model:
+    """The rounds keep the centre in one float, so long integers are measured from an origin."""
+    if plan.center is not True:
+        center = (plan.center[:1] - origin) + plan.center[1:]
+        plan = dataclasses.replace(plan, center=np.concat([center, 0 * center]))
+    model = fit_em(rows._replace(x=subtract(rows.x, origin)), plan, refuse)
+    mean, remainder = two_floats(origin[0], model.mean)
+    return model._replace(mean=mean, mean_remainder=remainder)
 
 
 def _check_supported(source: Source, plan: Plan) -> None:

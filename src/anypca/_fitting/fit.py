@@ -96,8 +96,6 @@ def fit(
     n, d = math.prod(x.shape[len(stack) : -1]), x.shape[-1]
     check_row_count(n, data.array.shape)
     check_same_index(data, weights)
-    if data.frame is not None:
-        data.frame.check_digits(data.array)
     _check_combination(request, data, bool(stack))
 
     with ops.session(), ops.working_on(0 if data.is_lazy else 4 * math.prod(x.shape)):

@@ -1,15 +1,18 @@
 """Data frames in and out, through narwhals."""
 
+import functools
+import re
 import sys
 from typing import Any
 
 import numpy as np
 
 from anypca._extras import require
+from anypca._input.digits import LARGEST_EXACT, with_last_digits
 from anypca._input.features import Features, Names, as_text, check_unique, find_names, list_names
 
-_LARGEST_EXACT = 2**53
-_FEWEST_STEPS = 10_000  # Of float64 across a column, for its rounding not to show.
+# The names, in any library, of the dtypes that can hold integers past 2⁵³.
+_MAY_BE_LONG = re.compile("int64|int128|decimal|object", re.IGNORECASE)
 
 
 def is_frame(x: object) -> bool:
@@ -26,15 +29,43 @@ def is_labelled_row(x: object) -> bool:
     return hasattr(type(x), "to_frame") and hasattr(type(x), "index")
 
 
+def with_digits_of(frame: Any, values: Any) -> Any:
+    """A frame's values, with any digits that its integers lost beside its other columns."""
+    is_arrow = hasattr(type(frame), "column_names")
+    kinds = list(frame.schema.types if is_arrow else getattr(frame, "dtypes", ()))
+    long = {kind for kind in set(kinds) if _MAY_BE_LONG.search(str(kind))}
+    if not long or not isinstance(values, np.ndarray):
+        return values
+    places = [i for i, kind in enumerate(kinds) if kind in long]
+    span = slice(places[0], places[-1] + 1)
+    return with_last_digits(values, functools.partial(_exact_column, frame), span)
+
+
+def _exact_column(frame: Any, i: int) -> np.ndarray:
+    """With 0 for nulls, which would make floats of its integers."""
+    if hasattr(frame, "iloc"):
+        column = frame.iloc[:, i]
+        has_nulls = column.dtype.kind in "iu" and column.isna().any()
+        return np.asarray(column.fillna(0) if has_nulls else column)
+    column = _wrapped(frame)[:, i]
+    if str(column.dtype) in ("Int64", "UInt64"):
+        return column.fill_null(0).to_numpy()
+    return column.to_numpy() if column.dtype.is_float() else np.array(column.to_list(), object)
+
+
+def _wrapped(native: Any) -> Any:
+    if "pyarrow" in sys.modules and isinstance(native, sys.modules["pyarrow"].RecordBatch):
+        native = sys.modules["pyarrow"].table(native)
+    return require("narwhals", "frames").from_native(native)
+
+
 class Frame:
     """A user's frame, with its columns in the order `wanted` if that is given."""
 
     def __init__(self, native: Any, wanted: Names | None = None) -> None:
         self._narwhals = nw = require("narwhals", "frames")
-        if "pyarrow" in sys.modules and isinstance(native, sys.modules["pyarrow"].RecordBatch):
-            native = sys.modules["pyarrow"].table(native)
         try:
-            frame = nw.from_native(native)
+            frame = _wrapped(native)
         except nw.exceptions.DuplicateError as error:
             raise ValueError(f"column names must be unique. {error}") from None
         if isinstance(frame, nw.LazyFrame):
@@ -54,6 +85,9 @@ class Frame:
 
     def values(self) -> Any:
         """The numbers, with NaN for missing values. They are sparse if every column is."""
+        return with_digits_of(self._frame.to_native(), self._in_one_dtype())
+
+    def _in_one_dtype(self) -> Any:
         if self.library != "pandas":
             return self._cast(self._frame)
         import pandas
@@ -65,28 +99,17 @@ class Frame:
         if kinds and all(map(_is_plain, kinds)):
             return native.to_numpy(np.result_type(*kinds))
         if kinds and all(k in sparse and _is_plain(k.subtype) and k.fill_value == 0 for k in kinds):
-            if len(kinds) > 1:
-                common = np.result_type(*(kind.subtype for kind in kinds))
-                native = native.astype(pandas.SparseDtype(common, 0))
-            return native.sparse.to_coo()
+            if len(kinds) == 1:
+                return native.sparse.to_coo()
+            common = np.result_type(*(kind.subtype for kind in kinds))
+            matrix = native.astype(pandas.SparseDtype(common, 0)).sparse.to_coo()
+            # Only a dense array can hold the last digits of long integers beside floats.
+            if common != np.float64 or not (abs(matrix.data) >= LARGEST_EXACT).any():
+                return matrix
         native = native.copy(deep=False)
         for i in np.flatnonzero([kind in sparse for kind in native.dtypes]):
             native.isetitem(i, np.asarray(native.iloc[:, i]))
         return self._cast(self._narwhals.from_native(native))
-
-    def check_digits(self, values: Any) -> None:
-        """Refuse integers whose differences would be lost beside columns of floats."""
-        if not isinstance(values, np.ndarray) or values.dtype != np.float64 or not len(values):
-            return
-        for i in np.flatnonzero(abs(values[0]) > _LARGEST_EXACT):
-            column = self._frame[:, int(i)]
-            if not column.dtype.is_integer():
-                continue
-            if 0 < column.max() - column.min() < _FEWEST_STEPS * np.spacing(abs(values[0, i])):
-                raise ValueError(
-                    f"column {self.names[i]!r} holds integers with more digits than float64, which "
-                    "the other columns need; subtract its first value"
-                )
 
     def like(self, values: np.ndarray, columns: Features) -> Any:
         """A frame of the same library and index, or a series for one value per row."""

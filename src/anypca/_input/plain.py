@@ -1,5 +1,6 @@
 """Lists and other plain objects, read as arrays or refused."""
 
+import functools
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -8,6 +9,7 @@ import array_api_compat as compat
 import numpy as np
 
 from anypca._backend import Array, backend_of, is_array
+from anypca._input.digits import with_last_digits
 
 _USE_FIT_STREAM = "To fit batches, use fit_stream"
 # What NumPy converts whole, and what has the entries of a vector on disk.
@@ -28,7 +30,15 @@ def as_array(x: Any, name: str) -> Array:
         raise ValueError(
             f"the rows of {name} must be of equal length. {_USE_FIT_STREAM} ({error})"
         ) from None
-    return _unbox(array, name) if array.dtype.kind == "O" else array
+    return with_digits_of_list(x, _unbox(array, name) if array.dtype.kind == "O" else array)
+
+
+def with_digits_of_list(x: Any, values: Array) -> Array:
+    """The values of nested lists or of boxed numbers, with any digits that their integers lost."""
+    if not isinstance(x, Sequence) and getattr(x, "dtype", None) != np.dtype(object):
+        return values
+    boxed = functools.cache(lambda: np.asarray(x, object))
+    return with_last_digits(values, lambda i: boxed()[..., i])
 
 
 def check_kind(x: Any, name: str) -> None:

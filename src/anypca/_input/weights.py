@@ -9,6 +9,7 @@ import numpy as np
 from anypca._backend import Array, Backend, DType, backend_of, step
 from anypca._data.rows import subtract
 from anypca._input.data import Data
+from anypca._input.digits import has_long_digits
 from anypca._input.features import Features
 from anypca._input.frames import is_labelled_row
 from anypca._input.xarrays import check_same_samples, is_xarray
@@ -151,7 +152,7 @@ def _check_each(values: Array, is_valid: Array, rule: str) -> None:
 def _lost_by_floats(data: Data, ops: Backend, values: Array) -> Array:
     """The last digits of long integers, which `values` lack."""
     source = data.ops
-    if data.is_lazy or not source.is_integer(data.array.dtype):
+    if data.is_lazy or not has_long_digits(source, data.array.dtype):
         return ops.xp.zeros_like(values)
     with source.session():
         lost = subtract(data.array, source.cast(data.array, source.wide))

@@ -15,6 +15,7 @@ from anypca._fitting.finish import leading_signs
 from anypca._fitting.pipeline import checked_statistics
 from anypca._input.axes import is_integer
 from anypca._input.data import Data, check_row_count
+from anypca._input.digits import has_long_digits
 from anypca._input.features import FeatureAxis
 from anypca._input.finite import refuse_non_finite
 from anypca._input.request import Request, check_choice, check_number
@@ -27,7 +28,7 @@ from anypca._linalg.basics import hypot, length, nonzero, root
 from anypca._model.spectrum import solver_code
 from anypca._solvers.problem import Goal
 
-_FEWEST_STEPS = 3000  # Between floats, in a column's spread, for their rounding not to show.
+_TYPICAL_ROUNDING = 1 / 4  # Of the step between floats.
 _MOST_DENSE_ENTRIES = 2**28  # Of sparse input.
 _PRODUCT_ROWS = 512
 
@@ -122,7 +123,7 @@ def fit_kernel(
     with ops.session(), ops.working_on(4 * n * limit):
         x = ops.xp.reshape(x.dense() if data.is_sparse else x, (n, d))
         columns = _survey(x, dtype, functools.partial(refuse_non_finite, x, None, data.names))
-        _check_digits(data, columns)
+        _check_digits(data, columns, tolerance.relative)
         if ops.is_traced(ops.stop_gradient(columns.mean)):
             request.check_fixed_count("under tracing")
         similarity = Kernel(
@@ -181,18 +182,18 @@ def _survey(x: Array, dtype: Any, refuse: Callable[[], None]) -> Statistics:
     return step(statistics_about)(rows, rough.mean, nonzero(rough.spread))
 
 
-def _check_digits(data: Data, columns: Statistics) -> None:
+def _check_digits(data: Data, columns: Statistics, tol: float) -> None:
     """A kernel takes its rows as floats, which would lose the differences of very long integers."""
     ops = data.ops
-    if data.frame is not None:
-        data.frame.check_digits(data.array)
-    if not ops.is_integer(data.array.dtype):
+    if not has_long_digits(ops, data.array.dtype):
         return
     steps = ops.epsilon(columns.mean.dtype) * abs(columns.mean)
-    is_kept = (steps <= 1) | (columns.spread == 0) | (columns.spread > _FEWEST_STEPS * steps)
+    is_unseen = _TYPICAL_ROUNDING * steps < tol * columns.spread
+    is_kept = (steps <= 1) | (columns.spread == 0) | is_unseen
     if ops.holds(is_kept) is False:
+        i = int(np.argmin(ops.to_numpy(is_kept)))
         raise ValueError(
-            f"column {int(np.argmin(ops.to_numpy(is_kept)))} holds integers with more digits than "
+            f"column {data.names[i] if data.names else i!r} holds integers with more digits than "
             "the floats that a kernel takes; subtract its first value"
         )
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from anypca._backend import Array, DType, step
+from anypca._backend.numpy import is_two_floats
 from anypca._data.pooled import as_rows
 from anypca._input import xarrays
 from anypca._input.axes import as_tuple, fitted_axis, is_several, read_axis, spread_features
@@ -174,9 +175,9 @@ def _with_labels(result: Array, data: Data, target: Side, axis: Axis) -> Any:
 def _dtypes(model: Mapping, data: Data) -> tuple[DType, DType]:
     """The dtype to work in, and the one to return."""
     ops = data.ops
-    if data.is_widened:
-        return data.precision, data.precision
     dtype = data.array.dtype
+    if data.is_widened or is_two_floats(dtype):
+        return data.precision, data.precision
     if ops.is_float(dtype):
         is_native = getattr(dtype, "isnative", True)
         return data.precision, dtype if is_native else dtype.newbyteorder()

@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from anypca._backend import Array, Backend, DType, Tree, backend_of, is_array, map_arrays, static
+from anypca._backend.numpy import is_two_floats
 from anypca._backend.portable import add
 from anypca._backend.sparse import Csr
 from anypca._data.holes import FEWEST_ROWS
@@ -162,7 +163,7 @@ class Mapping(Tree, HasFeatures):
         imputer = map_arrays(lambda a: ops.cast(a, ops.wide), imputer)
 
         def of_block(block: Array) -> Array:
-            block = ops.cast(block, dtype)
+            block = block if is_two_floats(block.dtype) else ops.cast(block, dtype)
             is_hole = xp.isnan(block)
             # NaN is taken out before any arithmetic, or it would reach the gradients.
             centred = self._deviations_from_mean(xp.where(is_hole, self.mean[..., None, :], block))

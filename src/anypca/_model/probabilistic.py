@@ -35,8 +35,9 @@ def imputed(model: "Model", x: Array) -> Array:
     ops, xp = model.ops, model.ops.xp
 
     def of_block(block: Array) -> Array:
+        completed = model._uncentre(model._centre(block))
         block = ops.cast(block, model.mean.dtype)
-        filled = xp.where(xp.isnan(block), model._uncentre(model._centre(block)), block)
+        filled = xp.where(xp.isnan(block), completed, block)
         # As in every method, infinity spoils its whole row, which is how it is noticed.
         return xp.where(xp.any(xp.isinf(block), axis=-1, keepdims=True), math.nan, filled)
 

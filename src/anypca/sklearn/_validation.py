@@ -16,8 +16,8 @@ from anypca._backend import Array, is_array
 from anypca._backend.sparse import is_sparse
 from anypca._data.stored import Stored, is_stored
 from anypca._input.data import Widened
-from anypca._input.frames import is_frame
-from anypca._input.plain import check_kind
+from anypca._input.frames import is_frame, with_digits_of
+from anypca._input.plain import check_kind, with_digits_of_list
 from anypca._input.xarrays import is_xarray, values_of
 
 # The core finds NaN and infinity at no cost.
@@ -53,7 +53,8 @@ def validated(estimator: Any, X: Any, reset: bool, dtype: Any = _KEPT_DTYPES) ->
     X = _unwrapped(X)
     if _is_tensor(X):
         return validate_data(estimator, _with_known_shape(X), reset=reset, skip_check_array=True)
-    return validate_data(estimator, X, reset=reset, dtype=_dtype_for(X, dtype), **_OPTIONS)
+    values = validate_data(estimator, X, reset=reset, dtype=_dtype_for(X, dtype), **_OPTIONS)
+    return with_digits_of(X, values) if is_frame(X) else with_digits_of_list(X, values)
 
 
 def validated_scores(Z: Any) -> Array:
