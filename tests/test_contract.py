@@ -64,6 +64,32 @@ def test_fraction_gives_the_fewest_components(lib, solver):
     assert_contract(lib, model, x)
 
 
+@pytest.mark.parametrize(
+    ("n", "d", "varying", "k"),
+    [(90, 1500, 3, 90), (90, 1500, 45, 90), (90, 1500, 89, 90), (2300, 1900, 3, 8)],
+)
+def test_directions_in_empty_columns_have_no_variance(lib, n, d, varying, k):
+    if lib.name.startswith("jax") and varying != 45:
+        pytest.skip("each shape is compiled anew, and the other backends cover this one")
+    rng = np.random.default_rng(0)
+    x, places = np.zeros((n, d), lib.dtype), rng.permutation(d)[:varying]
+    x[:, places] = rng.normal(size=(n, varying))
+    model = anypca.fit(lib(x), k)
+    assert_contract(lib, model, x)
+    assert not lib.read(model.whitening("pca").transform(lib(x)))[:, varying:].any()
+
+
+@pytest.mark.usefixtures("both_routes")
+def test_two_rows_have_one_direction(lib):
+    # The oracle's own SVD of equal columns is further than the floor from this zero.
+    x = np.outer([0.3, -1.1], np.ones(700)).astype(lib.dtype)
+    model = anypca.fit(lib(x))
+    gap = x[0].astype(np.longdouble) - x[1]
+    floor = 32 * np.finfo(lib.dtype).eps * np.linalg.norm(gap) / np.sqrt(2)
+    assert lib.read(model.singular_values)[1] <= floor
+    assert abs(gap @ lib.read(model.components)[1]) / np.sqrt(2) <= floor
+
+
 def test_squaring_solver_warns_when_it_falls_short(lib):
     x, k = HARD["ill_conditioned_tall"](lib.dtype)
     with pytest.warns(anypca.AccuracyWarning, match="covariance"):

@@ -53,13 +53,14 @@ def _arrays(solution: Solution, centring: Centring) -> dict[str, Array]:
     norm = (centring.size * centring.count**0.5)[..., 0]
     # Under tracing a NaN in the data cannot raise, so it is spread to the whole result.
     signs = leading_signs(vectors) + 0 * ops.stop_gradient(centring.size)
+    # A constant column counts as large, so that a direction in such columns is null.
+    sizes = nonzero(centring.column_sizes[..., 0, :])
     return {
         "components": signs * vectors,
         "singular_values": norm * roots,
         "total_norm": norm[..., 0],
         "leftover_norm": (norm * ops.cast(root(solution.leftover), dtype))[..., 0],
-        "column_sizes": centring.column_sizes[..., 0, :]
-        / nonzero(ops.stop_gradient(roots[..., :1])),
+        "column_sizes": sizes / nonzero(ops.stop_gradient(roots[..., :1])),
         "mean": centring.mean[..., 0, :],
         "mean_remainder": centring.remainder[..., 0, :],
         "scale": centring.scale[..., 0, :],

@@ -116,7 +116,14 @@ def _mixed(rows: Array, cosines: Array, gains: Array) -> Array:
 
 @step
 def _householder_qr(rows: Array) -> Array:
-    return backend_of(rows).factorise("qr", rows.mT)[0].mT
+    """With the largest columns first. Each reflection spreads rounding to its pivot, so empty
+    columns must wait until the others are spanned, and then get exact unit vectors."""
+    ops = backend_of(rows)
+    xp = ops.xp
+    sizes = xp.max(abs(ops.stop_gradient(rows)), axis=-2, keepdims=True)
+    order = xp.argsort(-sizes, axis=-1)
+    basis = ops.factorise("qr", xp.take_along_axis(rows, order, axis=-1).mT)[0].mT
+    return xp.take_along_axis(basis, xp.argsort(order, axis=-1), axis=-1)
 
 
 def extend_basis(basis: Array, count: int, seed: int) -> Array:
