@@ -142,10 +142,34 @@ def test_all_components_of_a_precomputed_matrix_or_a_function(lib):
 
 @pytest.mark.single
 @pytest.mark.only("torch")
-def test_a_function_that_is_bound_to_float32_is_not_silently_wrong(lib):
+@pytest.mark.parametrize("k", [3, None])
+def test_a_function_that_is_bound_to_float32_is_not_silently_wrong(lib, k):
     weights = lib(np.eye(5))
     with pytest.warns(anypca.AccuracyWarning, match="float64"):
-        anypca.fit_kernel(lib(NOISE + 1000), 3, kernel=lambda a, b: a @ weights @ b.T)
+        anypca.fit_kernel(lib(NOISE + 1000), k, kernel=lambda a, b: a @ weights @ b.T)
+    model = anypca.fit_kernel(lib(NOISE[:5]), k, kernel=lambda a, b: a @ weights @ b.T)
+    lib.assert_close(model.explained_variance, np.linalg.eigvalsh(np.cov(NOISE[:5].T))[::-1][:k])
+
+
+@pytest.mark.single
+@pytest.mark.only("torch", "jax")
+def test_a_traced_function_must_follow_the_dtype_of_its_rows(lib):
+    import jax
+    import torch
+
+    def cast(a, dtype):
+        return a.to(dtype) if torch.is_tensor(a) else a.astype(dtype)
+
+    def variances(kernel):
+        vmap = torch.func.vmap if torch.is_tensor(weights) else jax.vmap
+        fit = vmap(lambda x: anypca.fit_kernel(x, 3, kernel=kernel).explained_variance)
+        return lib.read(fit(lib(x[None])))[0]
+
+    x, weights = single(NOISE[:100] + 1000), lib(np.eye(5))
+    with pytest.raises(ValueError, match="must also work in float64"):
+        variances(lambda a, b: cast(a, weights.dtype) @ weights @ cast(b, weights.dtype).T)
+    expected = np.linalg.eigvalsh(np.cov(x.T))[::-1][:3]
+    assert variances(lambda a, b: a @ cast(weights, a.dtype) @ b.T) == pytest.approx(expected, 1e-4)
 
 
 @pytest.mark.single
@@ -191,23 +215,23 @@ def test_a_function_of_jax_keeps_float64_under_vmap_and_for_numpy_rows(lib):
 
 @pytest.mark.single
 @pytest.mark.only("jax")
-@pytest.mark.filterwarnings("ignore::anypca.AccuracyWarning")  # It has only eight features.
-@pytest.mark.parametrize("is_jitted", [False, True])
-def test_a_function_that_draws_its_features_stays_the_same_kernel(lib, is_jitted):
+def test_a_function_that_draws_its_features_never_becomes_another_kernel(lib):
     import jax
 
     def features(rows):
-        return jax.numpy.cos(rows @ jax.random.normal(jax.random.key(0), (5, 8)))
+        return jax.numpy.cos(rows @ jax.random.normal(jax.random.key(0), (5, 8), rows.dtype))
 
     def fit(x):
         model = anypca.fit_kernel(x, 12, kernel=lambda a, b: features(a) @ features(b).T)
         return model.explained_variance[:8]
 
     x = lib(NOISE[:100])
-    lib.assert_close(
-        (jax.jit(fit) if is_jitted else fit)(x),
-        anypca.fit(lib.read(features(x))).explained_variance,
-    )
+    with pytest.warns(anypca.AccuracyWarning):  # It has only eight features.
+        lib.assert_close(fit(x), np.linalg.eigvalsh(np.cov(lib.read(features(x)).T))[::-1])
+    with pytest.raises(ValueError, match="random numbers outside"):
+        jax.jit(fit)(x)
+    with jax.enable_x64(True):
+        assert np.isnan(jax.jit(fit)(x)).all()
 
 
 def test_the_last_bit_of_a_score_does_not_move_its_pre_image():

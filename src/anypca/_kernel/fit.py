@@ -74,6 +74,7 @@ def fit_kernel(
 
     Raises:
         ValueError: If `x` or the kernel matrix is not finite, or the matrix is not symmetric.
+            Under tracing, also if float32 data comes with a function that cannot work in float64.
         MemoryError: Before any work, if an exact fit would be too large.
 
     Examples:
@@ -118,7 +119,9 @@ def fit_kernel(
             floor=Tolerance.of_fit(tol, similarity.ops.epsilon(similarity.unit.dtype), 1).floor,
             features=request.features,
         )
-        return model, expansion.needs_float64
+        # Centring makes the last of n components null, in any precision.
+        resolutions = expansion.resolutions[: min(model.n_components, n - 1)]
+        return model, expansion._replace(resolutions=resolutions).needs_float64
 
     with ops.session(), ops.working_on(4 * n * limit):
         x = ops.xp.reshape(x.dense() if data.is_sparse else x, (n, d))
