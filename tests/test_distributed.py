@@ -11,6 +11,7 @@ from oracle import assert_contract, everyday
 import anypca
 
 X = everyday()
+COLLINEAR = np.column_stack([X[:, :11], X[:, 0] + 1e-10 * X[:, 11]])
 
 
 def run_rank(rank, folder):
@@ -34,7 +35,10 @@ def run_rank(rank, folder):
         anypca.torch.PCA(12, 4).fit(overflowed, distributed=True)
     with pytest.raises(ValueError, match="only with distributed=True"):
         anypca.torch.BatchWhitening(12, group=dist.group.WORLD)
+    collinear = anypca.torch.BatchWhitening(12, 0, None, distributed=True).double()
+    collinear(torch.tensor(np.split(COLLINEAR, [5, 120])[rank]))
     results = {
+        "white": collinear.eval()(torch.tensor(COLLINEAR)).detach(),
         "model": anypca.torch.all_reduce(anypca.moments(x)).fit(4),
         "layer": anypca.torch.PCA(12, 4).fit(x.split(9), distributed=True).components,
         "covariance": whitening.running_covariance,
@@ -63,6 +67,7 @@ def test_every_rank_gets_the_same_fit(tmp_path):
         lib.assert_close(results["covariance"], np.cov(X.T))
         lib.assert_close(results["mean"], X.mean(0))
         lib.assert_close(results["groups"], [np.cov(run) for run in np.split(X.T, 3)])
+        np.testing.assert_allclose(np.cov(results["white"].numpy().T), np.eye(12), atol=1e-4)
         assert "11 features" in results["error"]
 
 

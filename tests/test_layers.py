@@ -440,6 +440,30 @@ def test_evaluation_keeps_every_direction_that_float32_rows_have(lib, case):
     np.testing.assert_allclose(np.cov(lib.read(loaded(lib(x))).T), np.eye(4), atol=5e-3)
 
 
+@pytest.mark.single
+@pytest.mark.parametrize("group_size", [None, 2])
+@pytest.mark.parametrize("momentum", [None, 0.9])
+def test_evaluation_keeps_every_direction_that_float64_rows_have(lib, group_size, momentum):
+    batches = np.random.default_rng(0).normal(size=(40, 50, 4))
+    batches[..., 1] = batches[..., 0] + 1e-10 * batches[..., 1]
+    layer, loaded = (
+        BatchWhitening(4, 0, momentum, group_size=group_size).to(lib(X, np.float64))
+        for _ in range(2)
+    )
+    for batch in batches:
+        layer(lib(batch, np.float64))
+    loaded.load_state_dict(layer.state_dict())
+    # These rows have the running covariance, so they come out white.
+    shares = np.full(40, 1 / 40) if momentum is None else 0.9 * 0.1 ** np.arange(40)[::-1]
+    rows = np.sqrt(shares / 49)[:, None, None] * (batches - batches.mean(1, keepdims=True))
+    rows = lib(rows.reshape(-1, 4), np.float64) + layer.running_mean
+    white = lib.read(loaded.eval()(rows), np.float64)[:, : group_size or 4]
+    np.testing.assert_allclose(white.T @ white, np.eye(group_size or 4), atol=1e-4)
+
+    loaded.running_covariance.copy_(4 * torch.eye(group_size or 4))
+    lib.assert_close(loaded(rows).to(lib(X)), lib.read(rows - layer.running_mean, np.float64) / 2)
+
+
 def test_evaluation_keeps_a_column_far_smaller_than_the_others(lib):
     x = X * np.logspace(0, -12, 12)
     layer = BatchWhitening(12, eps=0).to(lib(x)).eval()

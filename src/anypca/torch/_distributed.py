@@ -75,6 +75,18 @@ def pooled(
     return whole_mean, _sum(scatter, group) / (total - 1)
 
 
+def pooled_factor(
+    count: int, shift: torch.Tensor, factor: torch.Tensor, group: "dist.ProcessGroup | None"
+) -> torch.Tensor:
+    """A factor of the pooled covariance, from this rank's and its mean less the pooled one."""
+    rows = torch.cat([count**0.5 * shift[..., None, :], (count - 1) ** 0.5 * factor], dim=-2)
+    missing = factor.shape[-1] - factor.shape[-2]  # All ranks must send the same shape.
+    rows = torch.nn.functional.pad(rows, (0, 0, 0, missing)).contiguous()
+    parts = [torch.empty_like(rows) for _ in range(dist.get_world_size(group))]
+    dist.all_gather(parts, rows, group=group)
+    return torch.cat(parts, dim=-2) / (_sum(shift.new_tensor(count), group) - 1).sqrt()
+
+
 def least(count: int, device: torch.device, group: "dist.ProcessGroup | None") -> int:
     """The smallest count of any rank."""
     smallest = torch.tensor(count, device=device)

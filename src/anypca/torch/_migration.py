@@ -26,8 +26,9 @@ def migrate(layer: Any, state: dict[str, torch.Tensor], prefix: str) -> None:
     """Add to a `state_dict`, or to a pickled layer's buffers, what release 0.1.0 did not store."""
     own = {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
     added = {}
-    if "running_covariance" in own and "running_covariance_remainder" not in own:
-        added["running_covariance_remainder"] = torch.zeros_like(own["running_covariance"])
+    for name in ("running_covariance_remainder", "running_factor"):
+        if "running_covariance" in own and name not in own:
+            added[name] = torch.zeros_like(own["running_covariance"])
     if hasattr(layer, "whiten") and own.keys() >= _PCA_KEYS and "whitening" not in own:
         added = _pca_additions(layer, own)
     state.update({prefix + key: value for key, value in added.items()})

@@ -10,12 +10,24 @@ from anypca._backend import backend_of
 from anypca._input.axes import is_integer
 from anypca._input.request import check_number
 from anypca.torch._base import FEWEST_ROWS, Buffers, Layer, buffer_dtype, linear
-from anypca.torch._distributed import check_group, least, pooled
+from anypca.torch._distributed import check_group, least, pooled, pooled_factor
 from anypca.torch._migration import migrate, migrate_pickled
-from anypca.torch._running import joined, whitening_matrix, widened
+from anypca.torch._running import (
+    is_widest,
+    joined,
+    moved_factor,
+    needs_factor,
+    whitening_matrix,
+    widened,
+)
 from anypca.torch._tracing import untraced
 
-_STATISTICS = ("running_mean", "running_covariance", "running_covariance_remainder")
+_STATISTICS = (
+    "running_mean",
+    "running_covariance",
+    "running_covariance_remainder",
+    "running_factor",
+)
 
 
 class BatchWhitening(Layer):
@@ -45,6 +57,8 @@ class BatchWhitening(Layer):
         running_mean: (d,).
         running_covariance: (d, d), or (d / group_size, group_size, group_size).
         running_covariance_remainder: What rounding took from `running_covariance`.
+        running_factor: A square root of `running_covariance`, kept up only where float64, or a
+            device's widest dtype, has too few digits for the covariance itself.
         num_batches_tracked: How many batches the running statistics have taken in.
 
     Examples:
@@ -56,6 +70,7 @@ class BatchWhitening(Layer):
     running_mean: torch.Tensor
     running_covariance: torch.Tensor
     running_covariance_remainder: torch.Tensor
+    running_factor: torch.Tensor
     num_batches_tracked: torch.Tensor
     group_size: int | None = None  # For a pickled layer that has none.
 
@@ -89,6 +104,7 @@ class BatchWhitening(Layer):
         self.register_buffer("running_covariance", covariance)
         self.register_buffer("num_batches_tracked", torch.tensor(0, device=device))
         self.register_buffer("running_covariance_remainder", torch.empty_like(covariance))
+        self.register_buffer("running_factor", torch.empty_like(covariance))
         self.reset_parameters()
 
     @property
@@ -102,6 +118,7 @@ class BatchWhitening(Layer):
         self.running_covariance.zero_()
         self.running_covariance.diagonal(dim1=-2, dim2=-1).fill_(1)
         self.running_covariance_remainder.zero_()
+        self.running_factor.zero_()
         self.num_batches_tracked.zero_()
 
     def reset_parameters(self) -> None:
@@ -162,7 +179,7 @@ class BatchWhitening(Layer):
         model = anypca.fit(rows, stacked=self.group_size is not None)
         loadings = widened(model.loadings.detach())
         mean = widened(model.mean.detach()) + model.mean_remainder.detach()
-        self._track(count, mean, linear(loadings, loadings))
+        self._track(count, mean, loadings)
         return model.whitening("zca", self.eps).transform(rows)
 
     def _check_count(self, count: int, device: torch.device) -> None:
@@ -174,8 +191,9 @@ class BatchWhitening(Layer):
                 f"has {count}. Call eval(), or drop a short last batch with drop_last=True"
             )
 
-    def _track(self, count: int, mean: torch.Tensor, covariance: torch.Tensor) -> None:
+    def _track(self, count: int, own_mean: torch.Tensor, loadings: torch.Tensor) -> None:
         """Move the running statistics towards a batch's, unless that would make them infinite."""
+        mean, covariance = own_mean, linear(loadings, loadings)
         if self.distributed:
             mean, covariance = pooled(count, mean, covariance, self.group)
         share = self.momentum
@@ -183,14 +201,29 @@ class BatchWhitening(Layer):
             share = 1 / widened(self.num_batches_tracked + 1)
         before = joined(self.running_covariance, self.running_covariance_remainder)
         covariance = (1 - share) * before + share * covariance
+        if is_widest(self.running_covariance) and self._needs_factor(covariance):
+            rows = loadings.mT
+            if self.distributed:
+                rows = pooled_factor(count, own_mean - mean, rows, self.group)
+            self.running_factor.copy_(moved_factor(self.running_factor, before, rows, share))
+            covariance = linear(self.running_factor.mT, self.running_factor.mT)
         mean = (1 - share) * widened(self.running_mean) + share * mean.flatten()
 
         rounded = covariance.to(self.running_covariance.dtype)
         is_finite = rounded.isfinite().all()
-        for name, value in zip(_STATISTICS, (mean, rounded, covariance - rounded), strict=True):
-            buffer = getattr(self, name)
+        for buffer, value in (
+            (self.running_mean, mean),
+            (self.running_covariance, rounded),
+            (self.running_covariance_remainder, covariance - rounded),
+        ):
             buffer.copy_(torch.where(is_finite, value, buffer))
         self.num_batches_tracked.add_(is_finite)
+
+    def _needs_factor(self, covariance: torch.Tensor) -> bool:
+        is_needed = needs_factor(covariance, self.eps)
+        if self.distributed:  # So that no rank waits alone, even if their statistics differ.
+            return not least(int(not is_needed), covariance.device, self.group)
+        return is_needed
 
     # Evaluation
 
