@@ -73,15 +73,16 @@ def test_each_route_is_turned_off_for_its_own_row_alone(monkeypatch):
     seen, fit = set(), anypca.fit
 
     def watched(x, *args, **options):
-        profile = backend_of(x).profile
-        seen.add((profile.half_scatter_cost == np.inf, profile.filter_step_cost == np.inf))
+        constants = vars(backend_of(x).profile).items()
+        seen.add(" ".join(name for name, _ in constants - vars(_tuning.TENSOR_CORES).items()))
         return fit(x, *args, **options)
 
     ops = backend_of(np.zeros(1))
     monkeypatch.setattr(ops, "profile", _tuning.TENSOR_CORES)
     monkeypatch.setattr(anypca, "fit", watched)
     bench.run([bench.Workload("a", (50, 5), 2)], backends=["numpy"], routes=True, seconds=0)
-    assert seen == {(False, False), (True, False), (False, True)}
+    changed = {"half_scatter_cost", "filter_step_cost", "unshifted_entries", "largest_float64_eigh"}
+    assert seen == {"", *changed}
     assert ops.profile is _tuning.TENSOR_CORES
 
 

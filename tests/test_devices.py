@@ -1,9 +1,11 @@
 """What a GPU needs, checked without one."""
 
+import dataclasses
 import re
 
 import backends
 import numpy as np
+import problems
 import pytest
 import torch
 from hard_inputs import HARD
@@ -42,6 +44,11 @@ def on(*settings):
     return pytest.mark.parametrize("gpu", settings, indirect=True)
 
 
+def tune(monkeypatch, **constants):
+    cuda = torch_devices.CudaBackend
+    monkeypatch.setattr(cuda, "profile", dataclasses.replace(cuda.profile, **constants))
+
+
 def operations(work, kind):
     return sum(kernel[2] for kernel in work.kernels if kernel[3] == kind)
 
@@ -67,6 +74,60 @@ def test_hard_inputs_after_half_precision_products(gpu, case, monkeypatch):
             model = anypca.fit(gpu(rows), k)
         assert operations(work, "half")
         assert_contract(gpu, model, rows)
+
+
+@on("plain", "hidden-tf32")
+@pytest.mark.parametrize("is_half", [False, True])
+@pytest.mark.usefixtures("pipeline")
+def test_a_first_pass_that_leaves_the_mean_in(gpu, is_half, monkeypatch, request):
+    tune(monkeypatch, unshifted_entries=0)
+    monkeypatch.setattr("anypca._solvers.covariance._half_pays", lambda *_: is_half)
+    for case in SAME_SHAPE:
+        x, k = HARD[case](np.float32)
+        assert_contract(gpu, anypca.fit(gpu(x), k), x)
+    for seed in range(600 if request.config.getoption("long") else 6):
+        problem = problems.problem(seed, np.float32, problems.SMALL)
+        options = {n: gpu(a) if n == "weights" else a for n, a in problem.options.items()}
+        misses = problems.misses(gpu, anypca.fit(gpu(problem.x), problem.k, **options), problem)
+        assert all(share <= 1 for share in misses.values()), (problem.name, misses)
+
+
+@on("plain")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("mean", [0, 4, 100])
+@pytest.mark.parametrize("is_half", [False, True])
+@pytest.mark.usefixtures("pipeline")
+def test_half_precision_data_is_summed_as_it_lies(gpu, dtype, mean, is_half, monkeypatch):
+    tune(monkeypatch, unshifted_entries=0)
+    monkeypatch.setattr("anypca._solvers.covariance._half_pays", lambda *_: is_half)
+    x = gpu(centred(everyday(5000, 40)) + mean).to(dtype)
+    assert_contract(gpu, anypca.fit(x, 5), gpu.read(x.float()))
+
+
+@on("tf32", "hidden-tf32")
+@pytest.mark.parametrize("size", [1e-12, 1, 1e9])
+def test_under_tf32_a_stream_multiplies_float16_parts(gpu, size):
+    x = size * planted(2200, 520, np.arange(1, 521) ** -1.0) * np.logspace(0, -3, 520)
+    x = x.astype(np.float32)
+    with gpu.meter() as work:
+        model = anypca.fit_stream(gpu(x).split(1100), 8)
+    assert_contract(gpu, model, x)
+    assert operations(work, "half") > 2 * x.size * 520 > 10 * operations(work, "tf32")
+
+
+@on("plain")
+def test_a_float32_eigh_that_falls_short_is_polished_without_float64(gpu, monkeypatch):
+    sizes, eigh = [], torch.linalg.eigh
+
+    def watched(matrix):
+        sizes.append((matrix.dtype, matrix.shape[-1]))
+        return eigh(matrix)
+
+    monkeypatch.setattr(torch.linalg, "eigh", watched)
+    x = planted(3000, 400, np.arange(1, 401) ** -0.5).astype(np.float32)
+    assert_contract(gpu, anypca.fit(gpu(x)), x)
+    assert [dtype for dtype, size in sizes if size == 400] == [torch.float32]
+    assert len(sizes) > 1
 
 
 @on("plain", "tf32")

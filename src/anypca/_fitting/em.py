@@ -17,7 +17,6 @@ from anypca._data.holes import Extent, Filled, extent_of, observed_in
 from anypca._data.rows import Rows, Source, subtract
 from anypca._fitting.expected import ExpectedScatter
 from anypca._fitting.factor_analysis import fit_factors
-from anypca._fitting.finish import leading_signs
 from anypca._fitting.in_memory import fit_complete
 from anypca._fitting.pipeline import Refusal, fit_source
 from anypca._fitting.plan import Plan
@@ -28,6 +27,7 @@ from anypca._linalg.eigen import graded_eigh
 from anypca._linalg.orthogonal import extend_basis, orthonormalise
 from anypca._model.imputer import Imputer
 from anypca._model.model import Model
+from anypca._model.signs import leading_signs
 
 _TOLERANCE = 1e-4  # In any precision, since the holes leave far more doubt than this.
 # As many factors as components would understate the correlations, so there are twice as many, or

@@ -3,17 +3,14 @@
 import numpy as np
 
 from anypca._backend import Array, backend_of, is_array, step
-from anypca._contract import default_tol
 from anypca._data.centring import Centring
-from anypca._data.rows import row_bytes
 from anypca._fitting.plan import Plan
 from anypca._linalg.basics import nonzero, padded, root
 from anypca._linalg.orthogonal import extend_basis
 from anypca._model.model import Model, gradient_placeholders
+from anypca._model.signs import leading_signs
 from anypca._model.spectrum import solver_code
 from anypca._solvers.problem import Solution
-
-_FEWEST_ROWS = 64  # Vectors may lie in columns, and a block of fewer would be read in slivers.
 
 
 def finish(solution: Solution, centring: Centring, method: str, plan: Plan) -> Model:
@@ -66,17 +63,3 @@ def _arrays(solution: Solution, centring: Centring) -> dict[str, Array]:
         "scale": centring.scale[..., 0, :],
         **gradient_placeholders(vectors),
     }
-
-
-def leading_signs(vectors: Array) -> Array:
-    """The sign of each row's largest entry. Among entries that tie within rounding, the first."""
-    ops = backend_of(vectors)
-    rows = ops.block_rows(row_bytes(vectors, vectors.dtype), _FEWEST_ROWS)
-    return ops.map_blocks(_leading_signs, [ops.stop_gradient(vectors)], rows)
-
-
-def _leading_signs(vectors: Array) -> Array:
-    ops = backend_of(vectors)
-    xp, sizes = ops.xp, abs(vectors)
-    level = xp.max(sizes, axis=-1, keepdims=True) * (1 - default_tol(ops.epsilon(vectors.dtype)))
-    return 1 - 2 * ops.cast(ops.first_where(sizes >= level, vectors) < 0, vectors.dtype)

@@ -11,11 +11,12 @@ from anypca import _tuning
 from anypca._backend import Array, DType, backend_of, step
 from anypca._contract import FLOAT64_EPSILON
 from anypca._data.rows import Rows, subtract
-from anypca._fitting.finish import leading_signs, model_of
+from anypca._fitting.finish import model_of
 from anypca._fitting.plan import Plan
 from anypca._linalg.basics import diagonal, nonzero, root, split_at_float32, two_floats
 from anypca._linalg.eigen import LAPACK_ERROR, eigh, squared_svd, sunk
 from anypca._model.model import Model, gradient_placeholders
+from anypca._model.signs import leading_signs
 
 # Sums of squares in this range have neither overflowed nor lost digits to underflow.
 _LEAST_SQUARES, _MOST_SQUARES = 1e-250, 1e250

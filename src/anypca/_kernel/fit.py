@@ -11,7 +11,6 @@ from anypca._backend import Array, backend_of, is_array, map_arrays, opaque, ste
 from anypca._contract import Tolerance, check_matrix_size
 from anypca._data.rows import Rows, subtract
 from anypca._data.statistics import Statistics, statistics_about
-from anypca._fitting.finish import leading_signs
 from anypca._fitting.pipeline import checked_statistics
 from anypca._input.axes import is_integer
 from anypca._input.data import Data, check_row_count
@@ -25,6 +24,7 @@ from anypca._kernel.expansion import Expansion
 from anypca._kernel.functions import KERNELS, WITH_GAMMA, Kernel
 from anypca._kernel.model import KernelModel
 from anypca._linalg.basics import hypot, length, nonzero, root
+from anypca._model.signs import leading_signs
 from anypca._model.spectrum import solver_code
 from anypca._solvers.problem import Goal
 

@@ -31,13 +31,13 @@ def knee(roots: np.ndarray, rank: int) -> int:
     return int(np.argmin(roots + roots[0] * np.arange(len(roots)) / rank))
 
 
-def minka_count(variances: np.ndarray, n: float, smallest: float) -> int:
+def minka_count(variances: np.ndarray, n: float) -> int:
     """The count with the greatest evidence, by Laplace's approximation for probabilistic PCA.
 
     From Minka, "Automatic choice of dimensionality for PCA" (2000), with all d variances given.
-    Those at or below `smallest` are null, and the count stops before them.
+    The count stops before any that are zero.
     """
-    d, rank = len(variances), int(np.sum(variances > smallest))
+    d, rank = len(variances), int(np.sum(variances > 0))
     if rank < d or d == 1:
         return max(rank, 1)
     spectrum = variances / variances[0]

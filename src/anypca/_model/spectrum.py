@@ -162,7 +162,7 @@ class Spectrum(Mapping):
         if live.size < self.n_components:
             # The data lies in a subspace, and all of that is kept.
             return int(live.max(initial=0)) + 1
-        return minka_count(self._shares(), float(self.count), 0.0)
+        return minka_count(self._shares(), float(self.count))
 
     def _first(self, count: int) -> Self:
         return self._replace(singular_values=self.singular_values[..., :count])

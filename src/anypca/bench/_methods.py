@@ -23,6 +23,8 @@ Method = Callable[[Any], Any]
 ROUTES: dict[str, dict[str, Any]] = {
     "half-precision products": {"half_scatter_cost": math.inf},
     "top-k solve": {"filter_step_cost": math.inf},
+    "unshifted first pass": {"unshifted_entries": math.inf},
+    "float32 eigh": {"largest_float64_eigh": math.inf},
 }
 # Past these sizes a product with `eigh`, or an SVD, is tried only if nothing else is accurate.
 _LARGEST_EIGH, _LARGEST_EIGH_ON_GPU = 4096, 8192

@@ -56,8 +56,8 @@ def run(
         solvers: Values of `fit`'s `solver`.
         peers: Whether to time other libraries' methods too. Where the usual ones miss the
             contract, dearer ones are added until one meets it.
-        routes: Whether to time the default fit without half-precision products, and without the
-            top-k solve, to show what each gains.
+        routes: Whether to time the default fit with each of its routes turned off in turn, such
+            as half-precision products and the top-k solve, to show what each gains.
         on_device: Whether each device makes its own data and exact answer. That is quicker on a
             GPU, but the backends then get different random numbers.
         seconds: About how long each method is repeated, after a first call. The median counts.

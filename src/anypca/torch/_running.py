@@ -82,7 +82,7 @@ def _is_factor(factor: torch.Tensor, covariance: torch.Tensor) -> bool:
 
 # As an operator it is one step of a compiled graph, and so follows the buffers there too.
 @torch.library.custom_op(
-    "anypca::whitening_matrix", mutates_args=(), tags=torch.Tag.cudagraph_unsafe
+    "anypca::whitening_matrix", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
 )
 def whitening_matrix(
     mean: torch.Tensor,
