@@ -3,10 +3,14 @@
 import functools
 import math
 
+import numpy as np
+
 from anypca import _tuning
 from anypca._contract import MATRIX_LIMIT, check_matrix_size
 from anypca._data.operator import Centred
 from anypca._data.rows import Source
+from anypca._linalg import krylov
+from anypca._linalg.eigen import Eigenpairs
 from anypca._solvers import cost, covariance, gram, randomized, svd
 from anypca._solvers.problem import Goal, Solution
 
@@ -30,6 +34,8 @@ def first_method(source: Source, goal: Goal, can_loop: bool) -> str:
 def solve(operator: Centred, goal: Goal, method: str) -> tuple[Solution, str]:
     """The solution, and the name of the method that found it."""
     source = operator.source
+    if (axes := _varying_axes(operator, goal)) is not None:
+        return covariance.measure_all(operator, axes, goal.with_nulls(operator.shape[-1])), method
     if method == "covariance":
         return covariance.solve(operator, goal), method
     if method == "gram":
@@ -49,6 +55,25 @@ def solve(operator: Centred, goal: Goal, method: str) -> tuple[Solution, str]:
     if attempt.ops.is_traced(attempt.is_right):
         return attempt.or_else(lambda: direct()[0].like(attempt)), method
     return (attempt, method) if attempt.ops.holds(attempt.is_right) else direct()
+
+
+def _varying_axes(operator: Centred, goal: Goal) -> Eigenpairs | None:
+    """If nearly all columns are constant, a small block of axes that holds all the others.
+
+    An iteration could not keep its rounding out of the directions that lie in constant columns.
+    """
+    ops, sizes, size = operator.ops, goal.tolerance.column_sizes, operator.shape[-1]
+    width = krylov.block_width(goal.first_count + goal.nulls, size)
+    if 2 * width > size or ops.is_traced(sizes):
+        return None
+    sizes = ops.read(sizes)
+    varying = np.count_nonzero(sizes, axis=-1)
+    if varying.max() > width or not varying.all():
+        return None
+    places = np.argsort(-sizes, axis=-1)[..., :width]
+    axes = ops.from_numpy(places.mT == np.arange(size), ops.wide)
+    zeros = 0 * axes[..., 0]
+    return Eigenpairs(values=zeros, vectors=axes, errors=zeros, coupling=zeros)
 
 
 def check_size(solver: str, n: int, d: int, count: int) -> None:
