@@ -9,13 +9,19 @@ nox.options.default_venv_backend = "venv"
 nox.options.reuse_venv = "yes"
 
 TORCH = "torch==2.13.0"
+JAX = "jax==0.10.2"  # XLA stops at a flag that it does not know, and releases drop them.
 REAL_DATA = ["platformdirs", "transformers"]
 # Each test process takes a core, so their libraries get one thread each.
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 # Most of JAX's tests is compiling. This spares the machine code, and not XLA's own rewriting.
-QUICK_COMPILE = {"XLA_FLAGS": "--xla_backend_optimization_level=0"}
+QUICK_COMPILE = {
+    "XLA_FLAGS": "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false "
+    "--xla_cpu_parallel_codegen_split_count=1"
+}
 # With only two threads, XLA's pool can hang on several batched factorisations at once.
 SPARE_JAX_THREADS = {"PJRT_NPROC": "8"}
+# Neighbouring tests share compiled programs, so each process takes a long run of them.
+ALL_CORES = ["-n", "auto", "--dist", "worksteal"]
 FIT = "import anypca; print(anypca.fit([[1, 2], [3, 5], [4, 4]]))"
 
 # The extras whose oldest versions are tested. torch's is a download of gigabytes.
@@ -66,9 +72,9 @@ def docs(session):
 @nox.session
 def tests(session):
     """The tests on every CPU backend, and the benchmarks at small sizes."""
-    session.install(TORCH, "-e", ".[test]")
+    session.install(TORCH, JAX, "-e", ".[test]")
     env = ONE_THREAD | SPARE_JAX_THREADS
-    session.run("pytest", "-n", "auto", *session.posargs, env=env | QUICK_COMPILE)
+    session.run("pytest", *ALL_CORES, *session.posargs, env=env | QUICK_COMPILE)
     session.run("pytest", "benchmarks", "--small", "--benchmark-disable", "-q", env=env)
 
 
@@ -80,8 +86,8 @@ def oldest(session):
     for extra in OLDEST_EXTRAS:
         floors += project["optional-dependencies"][extra]
     pins = [floor.replace(">=", "==") for floor in floors]
-    session.install("--no-compile", *pins, "pandas", "polars", "pyarrow", "pytest")
-    session.run("pytest", "-q", *OLDEST_TESTS, "-k", OLDEST_FILTER, env=ONE_THREAD)
+    session.install("--no-compile", *pins, "pandas", "polars", "pyarrow", "pytest-xdist")
+    session.run("pytest", "-q", *ALL_CORES, *OLDEST_TESTS, "-k", OLDEST_FILTER, env=ONE_THREAD)
     session.run("pytest", "-q", *OLDEST_JAX_TESTS, "--backend", "jax", env=ONE_THREAD)
 
 

@@ -66,7 +66,7 @@ def test_the_gpu_benchmark_runs_on_the_cpu(tmp_path):
     assert "not run" not in table.read_text(encoding="utf-8")
     ours = [row for row in json.loads(figures.read_text())["rows"] if not row["is_peer"]]
     assert all(row["is_accurate"] for row in ours)
-    assert sum(row["gain"] is not None for row in ours) == 2 * 9
+    assert sum(row["gain"] is not None for row in ours) == 4 * 9
 
 
 def test_each_route_is_turned_off_for_its_own_row_alone(monkeypatch):

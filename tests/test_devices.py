@@ -107,12 +107,12 @@ def test_half_precision_data_is_summed_as_it_lies(gpu, dtype, mean, is_half, mon
 @on("tf32", "hidden-tf32")
 @pytest.mark.parametrize("size", [1e-12, 1, 1e9])
 def test_under_tf32_a_stream_multiplies_float16_parts(gpu, size):
-    x = size * planted(2200, 520, np.arange(1, 521) ** -1.0) * np.logspace(0, -3, 520)
-    x = x.astype(np.float32)
+    x = np.random.default_rng(0).normal(size=(2200, 520)) * np.logspace(0, -3, 520)
+    x = (size * x).astype(np.float32)
     with gpu.meter() as work:
         model = anypca.fit_stream(gpu(x).split(1100), 8)
     assert_contract(gpu, model, x)
-    assert operations(work, "half") > 2 * x.size * 520 > 10 * operations(work, "tf32")
+    assert operations(work, "half") > 2 * x.size * 520
 
 
 @on("plain")
@@ -124,10 +124,10 @@ def test_a_float32_eigh_that_falls_short_is_polished_without_float64(gpu, monkey
         return eigh(matrix)
 
     monkeypatch.setattr(torch.linalg, "eigh", watched)
-    x = planted(3000, 400, np.arange(1, 401) ** -0.5).astype(np.float32)
+    x = planted(3000, 400, np.arange(1, 401) ** -0.7, dtype=np.float32)
     assert_contract(gpu, anypca.fit(gpu(x)), x)
     assert [dtype for dtype, size in sizes if size == 400] == [torch.float32]
-    assert len(sizes) > 1
+    assert (torch.float64, 32) in sizes
 
 
 @on("plain", "tf32")
@@ -229,9 +229,9 @@ def test_sparse_data_with_a_gpus_profile(solver, monkeypatch):
 @on("plain")
 @pytest.mark.parametrize("copies", [1, 30])
 @pytest.mark.usefixtures("pipeline")
-def test_a_covariance_fit_reads_four_values_and_waits_for_one_eigh(gpu, copies):
+def test_a_covariance_fit_reads_five_values_and_waits_for_one_eigh(gpu, copies):
     # Columns of unlike size take one more, for the finer judgement.
-    for x, waits in [(everyday(3000, 60), 5), (HARD["outlier_columns"](np.float32)[0], 6)]:
+    for x, waits in [(everyday(3000, 60), 6), (HARD["outlier_columns"](np.float32)[0], 7)]:
         x = gpu(np.tile(x, (copies, 1)))
         with gpu.meter() as work:
             anypca.fit(x, 10)

@@ -89,6 +89,7 @@ def calls(monkeypatch):
     count(operator.Centred, "_reduce", "later passes")
     count(chebyshev, "leading_eigenpairs", "chebyshev")
     count(covariance, "all_eigenpairs", "eigh")
+    count(covariance, "polished", "polished")
     count(krylov, "leading_eigenpairs", "krylov")
     count(covariance, "_measured", "measured")
     return counts
@@ -101,7 +102,7 @@ def test_a_float32_eigh_that_falls_short_costs_no_pass_over_the_data(lib, calls)
     sizes = np.append(np.ones(280), np.full(20, 1e-3))
     x = (np.random.default_rng(0).normal(size=(3000, 300)) * sizes).astype(np.float32)
     check(lib, problems.Problem("small columns", x, 300, {}), anypca.fit)
-    assert (calls["eigh"], calls["later passes"]) == (2, 0)
+    assert (calls["polished"], calls["later passes"]) == (1, 0)
 
 
 @pytest.mark.only("numpy")
