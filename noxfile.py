@@ -1,5 +1,6 @@
 """`nox` runs what CI runs. `nox --list` shows the rest."""
 
+import os
 import shutil
 from pathlib import Path
 
@@ -10,6 +11,9 @@ nox.options.reuse_venv = "yes"
 
 TORCH = "torch==2.13.0"
 JAX = "jax==0.10.2"  # XLA stops at a flag that it does not know, and releases drop them.
+# Most of what is installed is never imported. The rest is compiled at its first import, and kept.
+LAZILY = "--no-compile"
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 REAL_DATA = ["platformdirs", "transformers"]
 # Each test process takes a core, so their libraries get one thread each.
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
@@ -58,24 +62,24 @@ def lint(session):
 
 @nox.session
 def types(session):
-    session.install("mypy", "-e", ".")
+    session.install(LAZILY, "mypy", "-e", ".")
     session.run("mypy")
 
 
 @nox.session
 def docs(session):
     """The manual, in build/site. A broken link or a malformed docstring fails it."""
-    session.install("-e", ".[docs]")
+    session.install(LAZILY, "-e", ".[docs]")
     session.run("mkdocs", "build", "--strict")
 
 
 @nox.session
 def tests(session):
     """The tests on every CPU backend, and the benchmarks at small sizes."""
-    session.install(TORCH, JAX, "-e", ".[test]")
-    env = ONE_THREAD | SPARE_JAX_THREADS
-    session.run("pytest", *ALL_CORES, *session.posargs, env=env | QUICK_COMPILE)
-    session.run("pytest", "benchmarks", "--small", "--benchmark-disable", "-q", env=env)
+    session.install(LAZILY, TORCH, JAX, "-e", ".[test]")
+    env = ONE_THREAD | SPARE_JAX_THREADS | QUICK_COMPILE
+    session.run("pytest", *ALL_CORES, *session.posargs, env=env)
+    session.run("pytest", *ALL_CORES, "benchmarks", "--small", "--benchmark-disable", "-q", env=env)
 
 
 @nox.session
@@ -86,7 +90,7 @@ def oldest(session):
     for extra in OLDEST_EXTRAS:
         floors += project["optional-dependencies"][extra]
     pins = [floor.replace(">=", "==") for floor in floors]
-    session.install("--no-compile", *pins, "pandas", "polars", "pyarrow", "pytest-xdist")
+    session.install(LAZILY, *pins, "pandas", "polars", "pyarrow", "pytest-xdist")
     session.run("pytest", "-q", *ALL_CORES, *OLDEST_TESTS, "-k", OLDEST_FILTER, env=ONE_THREAD)
     session.run("pytest", "-q", *OLDEST_JAX_TESTS, "--backend", "jax", env=ONE_THREAD)
 

@@ -1,6 +1,11 @@
 """An independent reference, and the accuracy contract checked against it."""
 
+import hashlib
+import pickle
+
 import numpy as np
+
+_known = {}  # Every backend and solver asks about the same data.
 
 
 def centred(x, weights=None, center=True, standardize=False, ddof=1):
@@ -43,11 +48,14 @@ def floors(components, norms, largest, rank, dtype):
 
 def contract_error(values, components, x, dtype, tol=None, **options):
     """The worst error as a share of what the contract allows, so at most 1 passes."""
-    matrix, norms = centred(x, **options), column_norms(x, **options)
+    matrix = centred(x, **options)
     unit = abs(matrix).max() or 1.0
     matrix, values, k = matrix / unit, values / unit, len(values)
     tol = tol or (1e-4 if dtype == np.float32 else 1e-8)
-    exact = np.linalg.svd(matrix, compute_uv=False)
+    key = hashlib.sha256(pickle.dumps((x, options))).digest()
+    if key not in _known:
+        _known[key] = np.linalg.svd(matrix, compute_uv=False), column_norms(x, **options)
+    exact, norms = _known[key]
     exact = np.append(exact, np.zeros(k))[:k]
     floor = floors(components, norms / unit, exact[0], min(matrix.shape), dtype)
     errors = np.maximum(
