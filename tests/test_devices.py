@@ -15,8 +15,8 @@ from torch._subclasses import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 
 import anypca
+from anypca._backend import backend_of, torch_devices
 from anypca._backend import torch as torch_backend
-from anypca._backend import torch_devices
 
 X = everyday()
 SAME_SHAPE = [case for case, make in HARD.items() if make(np.float32)[0].shape == (3000, 60)]
@@ -224,6 +224,16 @@ def test_sparse_data_with_a_gpus_profile(solver, monkeypatch):
         everyday(200, 40) * (np.arange(200 * 40).reshape(200, 40) % 7 < 2),
     )
     assert_contract(lib, anypca.fit(lib(x).to_sparse_csr(), 3, solver=solver), x)
+
+
+@pytest.mark.parametrize("convolves", [False, True])
+@pytest.mark.parametrize(("shape", "k"), [((4000, 600), 12), ((4000, 300), 300), ((600, 8000), 20)])
+def test_torchs_products_for_either_kind_of_processor(convolves, shape, k, monkeypatch):
+    lib, x = backends.load("torch"), everyday(*shape)
+    monkeypatch.setattr(backend_of(lib(x)), "_convolves", convolves)
+    model, scores = anypca.fit_transform(lib(x), k)
+    assert_contract(lib, model, x)
+    lib.assert_close(scores, centred(x) @ lib.read(model.components).T)
 
 
 @on("plain")

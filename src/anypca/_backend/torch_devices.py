@@ -8,7 +8,8 @@ import torch
 
 from anypca import _tuning
 from anypca._backend.portable import PRODUCT_TERMS, Array, DType
-from anypca._backend.torch import TorchBackend, is_plain
+from anypca._backend.torch import TorchBackend
+from anypca._backend.torch_transforms import is_plain
 
 _LARGE_PRODUCT = 2**22  # Multiplications past which a product's kernel matters more than its call.
 _NARROWEST_CONVOLUTION = 8
@@ -128,7 +129,8 @@ class CpuBackend(TorchBackend):
     def _convolves(self) -> bool:
         """MKL avoids AVX-512 on AMD, and oneDNN does not. But it may have been told to round."""
         has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
-        return has_avx512 and not self.probe(_convolve)
+        is_amd = torch.cpu.get_capabilities().get("sse4a", False)  # No Intel processor has it.
+        return has_avx512 and is_amd and not self.probe(_convolve)
 
     def working_on(self, size: int) -> contextlib.AbstractContextManager[Any]:
         if size > self.profile.block_bytes:
