@@ -20,6 +20,8 @@ _CHANNELS_LAST_NDIMS = (4, 5)
 class Layer(torch.nn.Module):
     """A module on one feature axis, whose buffers stay at float32 or better."""
 
+    _same_buffers: Buffers
+
     def __init__(self, in_features: int, feature_axis: int) -> None:
         super().__init__()
         if not is_integer(feature_axis):
@@ -33,24 +35,25 @@ class Layer(torch.nn.Module):
     @property
     def _buffers(self) -> Buffers:
         """torch reads this to list, save, move or export buffers, and offers no hook for that."""
+        if torch.compiler.is_dynamo_compiling():
+            return self._same_buffers  # torch 2.11 would take the line below for this property.
         buffers = self.__dict__["_buffers"]
-        if not torch.compiler.is_dynamo_compiling():
-            self._refresh_buffers()
-            for name, buffer in buffers.items():
-                if not is_placeholder(buffer):
-                    setattr(self._real, name, buffer)
+        self._refresh_buffers()
+        for name, buffer in buffers.items():
+            if not is_placeholder(buffer):
+                setattr(self._real, name, buffer)
         return buffers
 
     @_buffers.setter
     def _buffers(self, buffers: Buffers) -> None:
-        self.__dict__["_buffers"] = buffers
+        self.__dict__.update(_buffers=buffers, _same_buffers=buffers)
 
     def _refresh_buffers(self) -> None:
         """Do any work on the buffers that was put off."""
 
     def _real_buffers(self) -> Buffers:
         """The buffers with their values, even while export has put placeholders in their stead."""
-        return self._buffers | vars(self._real)
+        return {name: getattr(self._real, name, seen) for name, seen in self._buffers.items()}
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         before = dict(self._buffers)
@@ -62,10 +65,11 @@ class Layer(torch.nn.Module):
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_real": None}
+        return super().__getstate__() | {"_real": None, "_same_buffers": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state | {"_real": SimpleNamespace()})
+        self._buffers = state["_buffers"]
 
     def _feature_axis_of(self, x: torch.Tensor, width: int) -> int:
         """The feature axis of `x`, after checking its size."""

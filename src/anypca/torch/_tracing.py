@@ -16,6 +16,12 @@ def is_placeholder(tensor: torch.Tensor) -> bool:
     return not tensor.is_meta and is_traced(tensor)
 
 
+@torch.compiler.assume_constant_result
+def is_exporting() -> bool:
+    """The compiler of torch 2.11 would answer yes for itself, so it is made to run the question."""
+    return torch.compiler.is_exporting()
+
+
 def untraced(work: Callable[[], T]) -> T:
     """`work()`, unseen by any tracer, so that its tensors are real and may outlive the trace."""
     if not _is_tracing():

@@ -20,7 +20,7 @@ from anypca.torch._running import (
     whitening_matrix,
     widened,
 )
-from anypca.torch._tracing import untraced
+from anypca.torch._tracing import is_exporting, untraced
 
 _STATISTICS = (
     "running_mean",
@@ -228,7 +228,7 @@ class BatchWhitening(Layer):
     # Evaluation
 
     def _running_matrix(self) -> torch.Tensor:
-        if torch.compiler.is_exporting() or torch.jit.is_tracing():
+        if is_exporting() or torch.jit.is_tracing():
             return self._constant_matrix()
         return whitening_matrix(*(getattr(self, name) for name in _STATISTICS), self.eps)
 
