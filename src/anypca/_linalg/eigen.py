@@ -6,6 +6,9 @@ from anypca._linalg.basics import diagonal, nonzero, root, squared_norms
 
 # LAPACK's eigenvalues and singular values are right to this share of the largest.
 LAPACK_ERROR = 8 * FLOAT64_EPSILON
+# A turn is small enough to be taken to first order if one singular value is over this power of
+# epsilon, as a share of the first, and the other is under this share of that one.
+_LARGE_POWER, _FAR_BELOW = 1 / 3, 1e-3
 _NEIGHBOURS = 32  # cuSOLVER solves a stack of matrices at once up to this size.
 
 
@@ -42,8 +45,14 @@ def squared_svd(factor: Array) -> tuple[Array, Array]:
     """The eigenpairs of factorᵀ·factor, found without forming it."""
     ops = backend_of(factor)
     # By way of the transpose, less of the large directions is left in the small ones.
-    vectors, roots, _ = ops.factorise("svd", ops.cast(factor, ops.wide).mT, full_matrices=False)
-    return roots**2, vectors.mT
+    transposed = ops.cast(factor, ops.wide).mT
+    vectors, roots, left = ops.factorise("svd", transposed, full_matrices=False)
+    # LAPACK may stop with a hundred roundings of them there, which one more turn takes out.
+    remains = ops.matmul(ops.matmul(vectors.mT, transposed), left.mT)
+    is_large = (roots > ops.epsilon(ops.wide) ** _LARGE_POWER * roots[..., :1])[..., None, :]
+    is_apart = is_large & (roots[..., None] < _FAR_BELOW * roots[..., None, :])
+    angles = ops.xp.where(is_apart, remains / nonzero(roots)[..., None, :], 0.0)
+    return roots**2, vectors.mT + ops.matmul(angles.mT - angles, vectors.mT)
 
 
 @step
