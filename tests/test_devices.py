@@ -241,9 +241,9 @@ def test_torchs_products_for_either_kind_of_processor(convolves, shape, k, monke
 @on("plain")
 @pytest.mark.parametrize("copies", [1, 30])
 @pytest.mark.usefixtures("pipeline")
-def test_a_covariance_fit_reads_five_values_and_waits_for_one_eigh(gpu, copies):
+def test_a_covariance_fit_reads_four_values_and_waits_for_one_eigh(gpu, copies):
     # Columns of unlike size take one more, for the finer judgement.
-    for x, waits in [(everyday(3000, 60), 6), (HARD["outlier_columns"](np.float32)[0], 7)]:
+    for x, waits in [(everyday(3000, 60), 5), (HARD["outlier_columns"](np.float32)[0], 6)]:
         x = gpu(np.tile(x, (copies, 1)))
         with gpu.meter() as work:
             anypca.fit(x, 10)

@@ -22,6 +22,7 @@ class Terms(Tree):
     gain: Array
     offset: Array
     is_near_zero: bool = static(default=False)  # Whether a thin product may leave out the shift.
+    all_vary: bool = static(default=False)  # As in `Statistics`.
 
 
 class Centring(Tree):
@@ -86,12 +87,15 @@ def centring_for(
         gain=xp.broadcast_to(gain, shift.shape),
         offset=offset / divisor,
         is_near_zero=statistics.is_near_zero,
+        all_vary=statistics.all_vary,
     )
 
     sizes = xp.hypot(statistics.mean, statistics.spread)
     if displacement is not None:
         sizes = xp.maximum(sizes, spread)
-    sizes = xp.where(spread == 0, 1.0, xp.minimum(sizes / divisor, _LARGEST_SIZE))
+    sizes = xp.minimum(sizes / divisor, _LARGEST_SIZE)
+    if not statistics.all_vary:  # A column that centring empties adds no rounding to a direction.
+        sizes = xp.where(spread == 0, 0.0, sizes)
     centring = Centring(
         count=statistics.count,
         mean=mean,

@@ -42,6 +42,7 @@ class Statistics(Tree):
     unit: Array | None = None
     is_moderate: bool = static(default=False)  # Known to be finite, and safe to square unscaled.
     is_near_zero: bool = static(default=False)  # Known also to have a mean that cancels few digits.
+    all_vary: bool = static(default=False)  # Known to have no constant column.
 
     def offset_from(self, mean: Array, remainder: Array | None = None) -> Array:
         """This mean less another, accurately even where both are far larger than the result."""
@@ -84,7 +85,9 @@ def _of_part(rows: Rows, _: slice, precision: DType | None, is_exact: bool) -> S
     if not is_sound:
         return _carefully(rows, precision)
     is_near_zero = bool((abs(mean) <= NEAR * spread).all())
-    return statistics._replace(is_moderate=True, is_near_zero=is_near_zero)
+    return statistics._replace(
+        is_moderate=True, is_near_zero=is_near_zero, all_vary=bool(spread.all())
+    )
 
 
 @step

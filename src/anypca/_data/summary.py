@@ -131,7 +131,9 @@ def _stored(statistics: Statistics, is_single: bool, is_split: bool) -> Summary:
         scatter = Scatter(matrix=ops.gram(scatter.matrix), rounding=0 * statistics.spread)
     elif not is_single and isinstance(scatter, Scatter):
         scatter = Factor(matrix=square_root(scatter.matrix))
-    statistics = statistics._replace(scatter=scatter, is_moderate=False, is_near_zero=False)
+    statistics = statistics._replace(
+        scatter=scatter, is_moderate=False, is_near_zero=False, all_vary=False
+    )
     if not is_split:
         return Summary(high=statistics, low=None)
     return Summary(

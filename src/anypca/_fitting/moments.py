@@ -14,7 +14,7 @@ from anypca._data.centring import centring_for
 from anypca._data.statistics import Statistics
 from anypca._data.summary import Factor, Summary, operator_of, summary_of
 from anypca._fitting.batches import Batch, check_missing_in_batches, read_batch
-from anypca._fitting.pipeline import checked_statistics, fit_centred, with_empty_columns
+from anypca._fitting.pipeline import checked_statistics, fit_centred
 from anypca._fitting.plan import Plan, make_plan
 from anypca._input.data import check_row_count, read_like
 from anypca._input.features import PLAIN, FeatureAxis, Features, HasFeatures, list_names
@@ -219,7 +219,6 @@ def _fitted(statistics: Statistics, center: Array, standardize: Array, plan: Pla
     ops, method = statistics.ops, plan.request.solver
     center = ops.cast(center, ops.wide) if is_array(center) else center
     centring, scatter = centring_for(statistics, center, standardize, plan.request.ddof, False)
-    centring = with_empty_columns(centring, statistics)
     operator = operator_of(scatter, needs_rows=method not in ("auto", "covariance"))
     if method == "auto" and operator.known_scatter is None:
         method = first_method(operator.source, plan.goal, can_loop=False)

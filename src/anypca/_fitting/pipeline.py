@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 
-from anypca._backend import DType, step
+from anypca._backend import DType
 from anypca._contract import warn_unless
 from anypca._data.centring import Centring, centring_for
 from anypca._data.operator import Centred
@@ -68,17 +68,7 @@ def checked_statistics(
 def centred(source: Source, statistics: Statistics, plan: Plan) -> tuple[Centred, Centring]:
     options = plan.center, plan.standardize, plan.request.ddof, plan.is_single
     centring, scatter = centring_for(statistics, *options, is_sparse=source.filled is not None)
-    centring = with_empty_columns(centring, statistics)
     return Centred(source, centring.terms, plan.n_samples, scatter), centring
-
-
-@step
-def with_empty_columns(centring: Centring, statistics: Statistics) -> Centring:
-    """With no size for the columns that centring empties: they add no rounding to a direction."""
-    is_empty = (statistics.spread == 0) & (centring.terms.offset == 0)
-    return centring._replace(
-        column_sizes=centring.ops.xp.where(is_empty, 0.0, centring.column_sizes)
-    )
 
 
 def fit_centred(operator: Centred, centring: Centring, method: str, plan: Plan) -> Model:

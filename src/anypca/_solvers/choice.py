@@ -58,13 +58,13 @@ def solve(operator: Centred, goal: Goal, method: str) -> tuple[Solution, str]:
 
 
 def _varying_axes(operator: Centred, goal: Goal) -> Eigenpairs | None:
-    """If nearly all columns are constant, a small block of axes that holds all the others.
+    """A block of axes that holds every column that varies, if hardly more vary than are wanted.
 
-    An iteration could not keep its rounding out of the directions that lie in constant columns.
+    The usual methods leave too much rounding in the directions that lie in constant columns.
     """
     ops, sizes, size = operator.ops, goal.tolerance.column_sizes, operator.shape[-1]
     width = krylov.block_width(goal.first_count + goal.nulls, size)
-    if 2 * width > size or ops.is_traced(sizes):
+    if operator.terms.all_vary or width == size or ops.is_traced(sizes):
         return None
     sizes = ops.read(sizes)
     varying = np.count_nonzero(sizes, axis=-1)
