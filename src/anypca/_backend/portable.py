@@ -22,6 +22,7 @@ LONGEST_DIRECT_SUM = 8 * SUM_TERMS  # By a product with ones.
 FOLD_TERMS = 16
 ROUNDED_TERMS = 512  # Tensor cores truncate, so their sums fall short in proportion to the length.
 MOST_PANELS = 4  # More would save few operations, and read the data more often.
+_THIN = 8  # Columns of one operand for each of the other.
 _COMMON_PERIODS, _SHORTEST_PERIOD = 2 * 3 * 5 * 7, 7
 PROBE = 1 + 2.0**-16  # float32 holds this, and TF32 does not.
 PROBE_SIZE = 512  # cuBLAS may keep a smaller product off the tensor cores.
@@ -428,9 +429,14 @@ class Backend:
 
     def _inner_of_parts(self, a: tuple[Array, Array], b: tuple[Array, Array]) -> Array:
         (a_high, a_low), (b_high, b_low) = a, b
-        correction = self._inner_in_pieces(a_high, b_low, PRODUCT_TERMS)
-        correction = correction + self._inner_in_pieces(a_low, b_high, PRODUCT_TERMS)
-        return self._inner_in_pieces(a_high, b_high, _rounded_terms(a_high, b_high)) + correction
+        terms, width = _rounded_terms(a_high, b_high), b_high.shape[-1]
+        if _THIN * width <= a_high.shape[-1]:  # The time goes on reading, so `a_high` is read once.
+            both = self._inner_in_pieces(a_high, self.xp.concat(b, axis=-1), terms)
+            leading, correction = both[..., :width], both[..., width:]
+        else:
+            leading = self._inner_in_pieces(a_high, b_high, terms)
+            correction = self._inner_in_pieces(a_high, b_low, PRODUCT_TERMS)
+        return leading + (correction + self._inner_in_pieces(a_low, b_high, PRODUCT_TERMS))
 
     def probe(self, product: Callable[[Array, Array], Array], size: int = PROBE_SIZE) -> bool:
         """Whether a product rounds its float32 operands, whatever has caused that."""
