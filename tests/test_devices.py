@@ -126,6 +126,7 @@ def test_a_float32_eigh_that_falls_short_is_polished_without_float64(gpu, monkey
         return eigh(matrix)
 
     monkeypatch.setattr(torch.linalg, "eigh", watched)
+    tune(monkeypatch, largest_float64_eigh=256)
     x = planted(3000, 400, np.arange(1, 401) ** -0.7, dtype=np.float32)
     assert_contract(gpu, anypca.fit(gpu(x)), x)
     assert [dtype for dtype, size in sizes if size == 400] == [torch.float32]

@@ -71,7 +71,7 @@ OFFSETS, START = (X * 20).astype(np.int64), 1_700_000_000 * 10**9 + 77
 def test_a_centre_of_timestamps_keeps_its_digits(lib, fit):
     model = fit(lib(OFFSETS + START, np.int64), center=[START] * X.shape[1])
     exact = np.linalg.svd(OFFSETS.astype(float), compute_uv=False)
-    assert np.asarray(model.singular_values) == pytest.approx(exact, rel=1e-9)
+    assert lib.to_numpy(model.singular_values) == pytest.approx(exact, rel=1e-9)
 
 
 @pytest.mark.parametrize("solver", ["covariance", "svd", "gram", "randomized"])

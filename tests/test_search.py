@@ -1,12 +1,14 @@
 """A seeded search for wrong results. `--long` makes it a hundred times as long."""
 
 import collections
+import dataclasses
 
 import numpy as np
 import problems
 import pytest
 
 import anypca
+from anypca._backend import backend_of
 from anypca._data import operator
 from anypca._linalg import chebyshev, krylov
 from anypca._solvers import covariance
@@ -97,7 +99,9 @@ def calls(monkeypatch):
 
 @pytest.mark.only("torch")
 @pytest.mark.single
-def test_a_float32_eigh_that_falls_short_costs_no_pass_over_the_data(lib, calls):
+def test_a_float32_eigh_that_falls_short_costs_no_pass_over_the_data(lib, calls, monkeypatch):
+    ops = backend_of(lib(np.zeros(1)))
+    monkeypatch.setattr(ops, "profile", dataclasses.replace(ops.profile, largest_float64_eigh=256))
     # Small columns hide from the guess at the spectrum's range, and their products are accurate.
     sizes = np.append(np.ones(280), np.full(20, 1e-3))
     x = (np.random.default_rng(0).normal(size=(3000, 300)) * sizes).astype(np.float32)

@@ -184,7 +184,7 @@ class _Race:
         times: dict[Row, list[float]] = {row: [] for row in calls}
         for turn in range(1, _TURNS + 1):
             for row, call in calls.items():
-                if turn == 1 or sum(times[row]) < self.seconds:
+                if row.backend in CPU and (turn == 1 or sum(times[row]) < self.seconds):
                     time.sleep(min(_PAUSE, self.seconds))
                 while not times[row] or sum(times[row]) < self.seconds * turn / _TURNS:
                     times[row].append(_timed(call, device)[0])
