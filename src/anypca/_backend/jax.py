@@ -117,7 +117,7 @@ class JaxBackend(Backend):
         constants = tuple(None if _varies(leaf) else leaf for leaf in leaves)
         shapes = tuple(getattr(leaf, "shape", None) for leaf in variables)
         with self.session():
-            return _program(function, structure, constants, shapes, self)(variables)
+            return _program(function, structure, constants, shapes, self, self.profile)(variables)
 
     def in_float64(self, function: Callable[..., T], *args: Any) -> T:
         if self.platform == "cpu" and not self._has_tracers(args):
@@ -126,11 +126,12 @@ class JaxBackend(Backend):
             return self.beside(self._on_host(function, args), like)
         wide = self.wide
 
-        def narrow(a: Any) -> Any:
-            return a.astype(wide) if _is_array(a) and self.is_float(a.dtype) else a
-
         with jax.enable_x64(True):  # For this thread and this call alone.
-            return jax.tree.map(narrow, function(*args))
+            leaves, structure = jax.tree.flatten(function(*args))
+            floats = [a if _is_array(a) and self.is_float(a.dtype) else None for a in leaves]
+            narrow = self.run(_narrowed, (floats, wide), {})
+        kept = (a if b is None else b for a, b in zip(leaves, narrow, strict=True))
+        return jax.tree.unflatten(structure, kept)
 
     def is_traced(self, a: Array) -> bool:
         return isinstance(a, jax.core.Tracer)
@@ -264,6 +265,10 @@ def _all(flags: Array) -> Array:
 @_all.def_vmap
 def _(size: int, is_batched: Any, flags: Array) -> tuple[Array, bool]:
     return _all(flags), False
+
+
+def _narrowed(arrays: T, dtype: DType) -> T:
+    return jax.tree.map(lambda a: a.astype(dtype), arrays)
 
 
 def _is_array(leaf: object) -> bool:

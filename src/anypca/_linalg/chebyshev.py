@@ -7,13 +7,14 @@ small `eigh`. It departs from the usual method in carrying the polynomials' recu
 each QR, by mixing both of its terms alike, so that a steep spectrum does not limit the degree.
 """
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from anypca._backend import Array, Tree, backend_of
+from anypca._backend import Array, Tree, backend_of, step
 from anypca._linalg.basics import diagonal, nonzero, padded, squared_norms
 from anypca._linalg.eigen import Eigenpairs, eigh, unconverged
 from anypca._linalg.orthogonal import cholesky_mixing, cholesky_qr, project_out
@@ -37,6 +38,14 @@ def block_width(count: int, size: int) -> int:
     return min(size, _ALIGNMENT * math.ceil(width / _ALIGNMENT))
 
 
+@dataclasses.dataclass(frozen=True)
+class Target:
+    count: int
+    # A value has converged when it is right to this, or its residual is all rounding.
+    relative: float
+    budget: float  # The search is given up once it looks like taking more products.
+
+
 class _Arithmetic(NamedTuple):
     times: Callable[[Array], Array]  # By the matrix.
     mix: Callable[[Array, Array], Array]
@@ -57,16 +66,15 @@ class _State(Tree):
     spent: Array
 
 
+@step
 def leading_eigenpairs(
-    matrix: Array, start: Array, count: int, relative: float, rounding: Array, budget: float
+    matrix: Array, rounding: Array, start: Array, target: Target
 ) -> tuple[Eigenpairs, Array]:
-    """Iterate from the rows `start`. Returns the block's pairs, and whether `count` converged.
+    """Iterate from the rows `start`. Returns the block's pairs, and whether they converged.
 
-    A value has converged when it is right to `relative`, or its residual is all rounding.
     `rounding` is that of the matrix's entries.
-    The search is given up once it looks like taking more than `budget` products.
     """
-    ops = backend_of(matrix)
+    ops, count, relative, budget = backend_of(matrix), target.count, target.relative, target.budget
     xp, epsilon, times = ops.xp, ops.epsilon(matrix.dtype), ops.multiplier(matrix)
     exact = rough = _Arithmetic(times, ops.matmul, _MOST_GROWTH)
     if relative > _ROUGH_ERROR and ops.would_round(matrix):

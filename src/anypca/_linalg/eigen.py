@@ -18,6 +18,7 @@ class Eigenpairs(Tree):
     errors: Array  # (..., m), what the solver itself may have added to each value.
     coupling: Array  # (..., m), the most that it may have left between each and another.
 
+    @step
     def first(self, count: int) -> "Eigenpairs":
         return self._replace(
             values=self.values[..., :count],
@@ -99,13 +100,20 @@ def all_eigenpairs(matrix: Array, share: float = 1.0) -> Eigenpairs:
     ops, size = backend_of(matrix), matrix.shape[-1]
     if size <= ops.profile.largest_float64_eigh or matrix.dtype == ops.wide:
         return float64_eigenpairs(matrix)
-    # The norm stands for the first value, and what it leaves of the trace for all the others.
-    norm = root(ops.xp.sum(squared_norms(matrix), axis=-1))
-    rest = ops.xp.sum(diagonal(matrix), axis=-1) - norm
-    is_even = share * size * norm <= ops.profile.widest_float32_spectrum * rest
+    is_even = _is_even(matrix, share)
     return ops.if_all(is_even, lambda: _eigenpairs(matrix), lambda: float64_eigenpairs(matrix))
 
 
+@step
+def _is_even(matrix: Array, share: float) -> Array:
+    """The norm stands for the first value, and what it leaves of the trace for all the others."""
+    ops = backend_of(matrix)
+    norm = root(ops.xp.sum(squared_norms(matrix), axis=-1))
+    rest = ops.xp.sum(diagonal(matrix), axis=-1) - norm
+    return share * matrix.shape[-1] * norm <= ops.profile.widest_float32_spectrum * rest
+
+
+@step
 def float64_eigenpairs(matrix: Array) -> Eigenpairs:
     ops = backend_of(matrix)
     return _eigenpairs(ops.cast(matrix, ops.wide))

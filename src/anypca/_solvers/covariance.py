@@ -12,7 +12,7 @@ import math
 import numpy as np
 
 from anypca import _tuning
-from anypca._backend import Array, DType, Tree, backend_of
+from anypca._backend import Array, DType, Tree, backend_of, step
 from anypca._contract import FLOAT64_EPSILON, Tolerance
 from anypca._data.accumulator import Scatter, crowding
 from anypca._data.operator import Centred
@@ -50,10 +50,11 @@ class _Estimate(Tree):
 
     def judged(self, goal: Goal, first_measured: int) -> Solution:
         pairs = with_rounding(self.pairs, self.rounding, self.edge, first_measured)
-        count, slack = (
-            goal.count_among(pairs.values),
-            goal.tolerance.slack(pairs.values, pairs.vectors),
-        )
+        return self._solution(pairs, goal.count_among(pairs.values), goal.tolerance)
+
+    @step
+    def _solution(self, pairs: Eigenpairs, count: int, tolerance: Tolerance) -> Solution:
+        slack = tolerance.slack(pairs.values, pairs.vectors)
         return solution_of(pairs, count, slack, self.rest, self.rest_error)
 
 
@@ -131,8 +132,16 @@ def _solve(
 def _decomposed(
     scatter: Scatter, goal: Goal, rough: Eigenpairs | None
 ) -> tuple[_Estimate, Solution]:
-    ops, xp, size = scatter.ops, scatter.ops.xp, scatter.matrix.shape[-1]
     pairs = _leading_pairs(scatter, goal) if rough is None else polished(scatter.matrix, rough)
+    return _estimated(scatter, pairs, goal.count_among(pairs.values), goal.tolerance)
+
+
+@step
+def _estimated(
+    scatter: Scatter, pairs: Eigenpairs, count: int, tolerance: Tolerance
+) -> tuple[_Estimate, Solution]:
+    """The estimate, and its solution under a quick bound on the rounding."""
+    ops, xp, size = scatter.ops, scatter.ops.xp, scatter.matrix.shape[-1]
     rest = rest_error = 0 * pairs.values[..., :1]
     rounding = ops.cast(scatter.rounding, ops.wide)
     trace = xp.sum(ops.cast(diagonal(scatter.matrix), ops.wide), axis=-1, keepdims=True)
@@ -149,11 +158,9 @@ def _decomposed(
     )
     # By Weyl's inequality no value has moved further than this, which mostly settles the matter.
     worst = crowding(size) * xp.max(rounding, axis=-1)
-    bounded, slack = pairs._replace(errors=pairs.errors + worst), goal.tolerance.relative_slack
-    quick = solution_of(
-        bounded, goal.count_among(pairs.values), slack(pairs.values), rest, rest_error
-    )
-    return estimate, quick
+    bounded = pairs._replace(errors=pairs.errors + worst)
+    slack = tolerance.relative_slack(pairs.values)
+    return estimate, solution_of(bounded, count, slack, rest, rest_error)
 
 
 def _leading_pairs(scatter: Scatter, goal: Goal) -> Eigenpairs:
@@ -170,10 +177,10 @@ def _leading_pairs(scatter: Scatter, goal: Goal) -> Eigenpairs:
         width = chebyshev.block_width(count, size)
         start = ops.random((width, size), (goal.seed,), matrix.dtype)
         relative = max(tolerance.relative**exactness / _DIRECTION_SAFETY, _FINEST)
-        budget = cost.filter_budget(ops.profile, matrix.shape, width)
-        return chebyshev.leading_eigenpairs(
-            matrix, start, count, relative, scatter.rounding, budget
+        target = chebyshev.Target(
+            count, relative, budget=cost.filter_budget(ops.profile, matrix.shape, width)
         )
+        return chebyshev.leading_eigenpairs(matrix, scatter.rounding, start, target)
 
     if goal.first_count > most or (ops.is_traced(matrix) and not ops.loops_when_traced):
         return from_all()
@@ -241,28 +248,9 @@ def _rayleigh_ritz(
     estimate: _Estimate, basis: Array, projected: Array, goal: Goal, is_last: bool
 ) -> tuple[_Estimate, Solution]:
     ops, first = backend_of(basis), estimate.pairs.values.shape[-1] - basis.shape[-2]
-    xp, epsilon, kept = ops.xp, ops.epsilon(basis.dtype), estimate.pairs.first(first)
 
     def by(small: Eigenpairs) -> tuple[_Estimate, Solution]:
-        vectors = ops.matmul(ops.cast(small.vectors, basis.dtype), basis)
-        values = xp.concat([ops.cast(kept.values, ops.wide), small.values], axis=-1)
-        vectors = xp.concat([ops.cast(a, ops.wide) for a in (kept.vectors, vectors)], axis=-2)
-        # Rounding in the scores, and in their product. It follows the rows that were measured.
-        shares = small.vectors**2
-        reach = goal.tolerance.reach(values, ops.cast(basis, ops.wide)) + 0 * small.values
-        scores = (
-            _SCORE_ROUNDINGS * epsilon * root(xp.sum(shares * reach[..., None, :] ** 2, axis=-1))
-        )
-        sizes = xp.sum(shares * ops.cast(diagonal(projected), ops.wide)[..., None, :], axis=-1)
-        errors = small.errors + scores * (2 * root(small.values) + scores)
-        errors += _PRODUCT_ROUNDINGS * epsilon * sizes
-        if first:  # A value that has risen past one that was not measured is that much in doubt.
-            ceiling = values[..., first - 1 : first]
-            errors += xp.where(small.values > ceiling, small.values - ceiling, 0.0)
-            values = xp.concat([values[..., :first], xp.minimum(small.values, ceiling)], axis=-1)
-        errors = xp.concat([ops.cast(kept.errors, ops.wide), errors], axis=-1)
-        pairs = estimate.pairs._replace(values=values, vectors=vectors, errors=errors)
-        result = estimate._replace(pairs=pairs)
+        result = _with_ritz_pairs(estimate, basis, projected, small, goal.tolerance)
         return result, result.judged(goal, first)
 
     if is_last or ops.is_traced(projected):
@@ -277,3 +265,29 @@ def _rayleigh_ritz(
         if ops.holds(solution.is_right[..., first:] | is_resolved):
             break
     return result, solution
+
+
+@step
+def _with_ritz_pairs(
+    estimate: _Estimate, basis: Array, projected: Array, small: Eigenpairs, tolerance: Tolerance
+) -> _Estimate:
+    """With its last pairs replaced, given the pairs `small` of the projected matrix."""
+    ops, first = backend_of(basis), estimate.pairs.values.shape[-1] - basis.shape[-2]
+    xp, epsilon, kept = ops.xp, ops.epsilon(basis.dtype), estimate.pairs.first(first)
+    vectors = ops.matmul(ops.cast(small.vectors, basis.dtype), basis)
+    values = xp.concat([ops.cast(kept.values, ops.wide), small.values], axis=-1)
+    vectors = xp.concat([ops.cast(a, ops.wide) for a in (kept.vectors, vectors)], axis=-2)
+    # Rounding in the scores, and in their product. It follows the rows that were measured.
+    shares = small.vectors**2
+    reach = tolerance.reach(values, ops.cast(basis, ops.wide)) + 0 * small.values
+    scores = _SCORE_ROUNDINGS * epsilon * root(xp.sum(shares * reach[..., None, :] ** 2, axis=-1))
+    sizes = xp.sum(shares * ops.cast(diagonal(projected), ops.wide)[..., None, :], axis=-1)
+    errors = small.errors + scores * (2 * root(small.values) + scores)
+    errors += _PRODUCT_ROUNDINGS * epsilon * sizes
+    if first:  # A value that has risen past one that was not measured is that much in doubt.
+        ceiling = values[..., first - 1 : first]
+        errors += xp.where(small.values > ceiling, small.values - ceiling, 0.0)
+        values = xp.concat([values[..., :first], xp.minimum(small.values, ceiling)], axis=-1)
+    errors = xp.concat([ops.cast(kept.errors, ops.wide), errors], axis=-1)
+    pairs = estimate.pairs._replace(values=values, vectors=vectors, errors=errors)
+    return estimate._replace(pairs=pairs)
