@@ -62,7 +62,7 @@ def test_auto_gives_up_a_slow_iteration_under_jit(lib):
     noise = np.random.default_rng(0).normal(size=(2200, 1900)).astype(np.float32)
     for x in (noise, noise / np.arange(1, 1901, dtype=np.float32)):
         model = fit(lib(x))
-        assert model.solver == "randomized"
+        assert model.solver == ("covariance" if lib.name == "jax-gpu" else "randomized")
         assert_contract(lib, model, x)
 
 
