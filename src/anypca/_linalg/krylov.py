@@ -17,7 +17,7 @@ from anypca._backend import Array, Tree, backend_of, static, step
 from anypca._contract import NOISE_TOLERANCE, Tolerance
 from anypca._linalg.basics import diagonal, nonzero, root, squared_norms
 from anypca._linalg.eigen import LAPACK_ERROR, eigh, graded_eigh, unconverged
-from anypca._linalg.orthogonal import cholesky_qr, new_directions, project_out
+from anypca._linalg.orthogonal import cholesky_qr, new_directions, orthonormalise, project_out
 
 Product = Callable[[Array], Array]
 
@@ -33,6 +33,7 @@ VERY_SMALL = 1e-5
 # Residuals that are all rounding prove little, but so many more passes would show what they hid.
 _QUIET_PASSES = 3
 _PASSES_IN_STACK = 2  # For each check, which in small problems costs as much as a pass.
+_POWER_STEPS_IN_STACK = 2  # These come first, and mostly save the second check.
 _MOST_STUCK = 6
 _SPEED_UP = 1.2  # Convergence quickens as the basis grows, so expect this times the best rate.
 _TINY = 1e-30
@@ -150,6 +151,8 @@ def leading_eigenpairs(
     def is_done(state: tuple[_Space, Ritz, _Progress]) -> Array:
         return state[2].is_converged | state[2].is_hopeless(patience)
 
+    if start.ndim > 2:
+        start = ops.repeat(lambda rows: orthonormalise(product(rows)), start, _POWER_STEPS_IN_STACK)
     space, ritz = extend(*begin(start))
     progress = _first_progress(ops.read(ritz.shortfalls), 1 + passes)
     _, ritz, progress = ops.loop(advance, (space, ritz, progress), is_done)
