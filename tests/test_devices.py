@@ -190,6 +190,14 @@ def test_streams_kernels_and_layers(gpu):
 
 
 @on("mps")
+@pytest.mark.parametrize(("n", "levels"), [(5000, 3), (30_000, 3), (4000, 10)])
+def test_one_hot_columns_where_the_cpu_takes_the_qr(gpu, n, levels):
+    for seed in range(5):
+        x = np.eye(levels)[np.random.default_rng(seed).integers(0, levels, n)]
+        assert_contract(gpu, anypca.fit(gpu(x)), x)
+
+
+@on("mps")
 def test_apple_devices_are_given_no_float64(gpu):
     class Watch(TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):

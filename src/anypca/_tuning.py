@@ -112,6 +112,7 @@ GPU = Profile(
     eigh_square_cost=0.0,
 )
 TENSOR_CORES = dataclasses.replace(GPU, half_scatter_cost=0.25)
+MPS = dataclasses.replace(GPU, triangle_rows=PORTABLE.triangle_rows)  # Its QR runs on the CPU.
 JAX_GPU = dataclasses.replace(TENSOR_CORES, fixed_shapes=True)
 
 # Up to this n·d·min(n, d), an SVD costs less than the calls that checking a product takes.

@@ -113,6 +113,7 @@ class CudaBackend(TorchBackend):
 class MpsBackend(TorchBackend):
     """It has no float64, `eigh` or `svd`, so factorisations run on the CPU."""
 
+    profile = _tuning.MPS
     wide = torch.float32
 
     def factorise(self, name: str, a: Array, **options: Any) -> Any:
