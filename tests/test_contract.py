@@ -194,6 +194,16 @@ def test_a_cluster_of_variances_across_the_last_kept(lib, solver, width):
 
 
 @pytest.mark.only("numpy", "torch")
+@pytest.mark.parametrize(("first", "copies"), [(0, 17), (5, 30), (33, 17), (45, 60)])
+@pytest.mark.parametrize("rank", [40, 520])
+def test_iterating_finds_more_copies_of_a_variance_than_a_block_has_rows(lib, first, copies, rank):
+    values = 1 / np.sqrt(np.arange(1, 521))
+    values[first : first + copies] = values[first]
+    x = planted(600, 520, values[:rank], dtype=lib.dtype)
+    assert_contract(lib, anypca.fit(lib(x), 50, solver="randomized"), x)
+
+
+@pytest.mark.only("numpy", "torch")
 @pytest.mark.parametrize(
     "case", [case for case, make in HARD.items() if make(np.float32)[0].shape == (3000, 60)]
 )

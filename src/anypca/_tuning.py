@@ -45,6 +45,8 @@ class Profile:
     worthwhile_filter_steps: int = 24
     # Krylov passes between two eigendecompositions, each of which waits for the device.
     passes_per_check: int = 1
+    # A Krylov pass of fewer rows than this spends its time on reading, not on arithmetic.
+    narrowest_block: float = float("inf")
 
     # XᵀX costs this times n·d²: 1 with a symmetric product.
     scatter_cost: float = 1.0
@@ -66,13 +68,14 @@ class Profile:
 
 
 PORTABLE = Profile()
-NUMPY = Profile(block_bytes=MEGABYTE)  # Each thread has a block of its own.
+NUMPY = Profile(block_bytes=MEGABYTE, narrowest_block=16)  # Each thread has a block of its own.
 TORCH_CPU = Profile(
     block_bytes=4 * MEGABYTE,
     most_block_bytes=12 * MEGABYTE,  # With a few larger ones, glibc maps fresh pages for each.
     product_rows=2048,
     panel_width=128,
     largest_float64_eigh=256,
+    narrowest_block=16,
     scatter_cost=1.5,
     entry_cost=140.0,
 )

@@ -4,7 +4,8 @@ This is restarted block Krylov iteration (Musco and Musco, "Randomized block Kry
 stronger and faster approximate singular value decomposition", 2015). It departs from the paper in
 going on until the residuals are small, and in restarting from the best vectors, which bounds the
 memory and clears the rounding of earlier products. A block wider than the count that is wanted
-misses no copy of a repeated eigenvalue.
+misses no copy of a repeated eigenvalue. A narrower one reaches a higher degree for the same work,
+but its result stands only if the values are apart.
 """
 
 import math
@@ -24,6 +25,7 @@ Product = Callable[[Array], Array]
 MOST_PASSES = 1000
 # Spare vectors open a gap between the wanted pairs and the rest. Products like multiples of 8.
 _SPARE_SHARE, _SPARE_COUNT, _ALIGNMENT = 0.2, 4, 8
+_NARROW_SHARE = 1 / 4  # Narrower blocks than this share of the width save no more rows.
 # The basis restarts at about this many rows, within these numbers of blocks.
 _BASIS_ROWS, _FEWEST_BLOCKS, _MOST_BLOCKS = 512, 4, 8
 _ROUNDINGS = 8  # In one stored product.
@@ -36,12 +38,21 @@ _PASSES_IN_STACK = 2  # For each check, which in small problems costs as much as
 _POWER_STEPS_IN_STACK = 2  # These come first, and mostly save the second check.
 _MOST_STUCK = 6
 _SPEED_UP = 1.2  # Convergence quickens as the basis grows, so expect this times the best rate.
+# Values are apart if, over half a narrow block, they fall to this share, and none is negligible.
+_APART, _NEGLIGIBLE = 0.97, 1e-6
 _TINY = 1e-30
 
 
 def block_width(count: int, size: int) -> int:
     width = (1 + _SPARE_SHARE) * count + _SPARE_COUNT
     return min(size, _ALIGNMENT * math.ceil(width / _ALIGNMENT))
+
+
+def narrow_width(count: int, size: int, narrowest: float) -> int:
+    """The rows of the block to try first. Unless they can be half as many, it is `block_width`."""
+    width = block_width(count, size)
+    stride = max(narrowest, _ALIGNMENT * math.ceil(_NARROW_SHARE * width / _ALIGNMENT))
+    return int(stride) if 2 * stride <= width <= size / _MOST_BLOCKS else width
 
 
 class Target(Tree):
@@ -73,7 +84,7 @@ class _Progress(Tree):
 
     shortfalls: Array
     passes: Array
-    blocks: Array  # In the basis.
+    rows: Array  # In the basis, at most.
     quiet: Array  # Passes for which the residuals have been no more than rounding.
     stuck: Array  # Checks in a row that have found nothing but too much rounding.
     rates: Array  # By how many factors of e the shortfall fell, in each of the last two checks.
@@ -100,12 +111,12 @@ class _Progress(Tree):
         is_slow = (self.distance > 0) & (self.distance > expected) & ~self.is_stuck
         return is_spent | (self.stuck > _MOST_STUCK) | is_slow & (patience < MOST_PASSES)
 
-    def after(self, shortfalls: Array, passes: int, restarts: Array) -> Self:
+    def after(self, shortfalls: Array, passes: int, restarts: Array, rows: Array) -> Self:
         xp = self.ops.xp
         progress = self._replace(shortfalls=shortfalls)
         return progress._replace(
             passes=self.passes + passes + restarts,
-            blocks=xp.where(restarts, 1, self.blocks) + passes,
+            rows=rows,
             quiet=xp.where(xp.all(shortfalls[1:] <= 1), self.quiet + passes, 0),
             stuck=xp.where(progress.is_stuck, self.stuck + 1, 0),
             rates=xp.stack([self.rates[1], (self.distance - progress.distance) / passes]),
@@ -118,20 +129,23 @@ def leading_eigenpairs(
     """Iterate from the orthonormal rows `start`. Returns the pairs, and whether they converged.
 
     `product(v)` is v·A, for an A of norm near 1. The search is given up once it looks like
-    needing more than `patience` further passes.
+    needing more than `patience` further passes. If `start` is narrower than `block_width`, the
+    caller must check that the values `are_apart`.
     """
-    ops, (width, size) = backend_of(start), start.shape[-2:]
-    passes = max(ops.profile.passes_per_check, _PASSES_IN_STACK if start.ndim > 2 else 1)
+    ops, (stride, size) = backend_of(start), start.shape[-2:]
+    width = max(stride, block_width(target.count, size))
+    passes = max(ops.profile.passes_per_check, width // (2 * stride))
+    passes = max(passes, _PASSES_IN_STACK if start.ndim > 2 else 1)
     most_blocks = min(max(_BASIS_ROWS // width, _FEWEST_BLOCKS), _MOST_BLOCKS)
-    most_blocks = min(most_blocks, max(math.ceil(size / width), 1 + passes))
+    most_rows = width * min(most_blocks, max(math.ceil(size / width), 1 + passes))
     # Where each new shape costs a compilation, the basis starts as zeros at its full size.
-    padding = (most_blocks - 1) * width * ops.profile.fixed_shapes
+    padding = (most_rows - width) * ops.profile.fixed_shapes
 
     def begin(rows: Array) -> tuple[_Space, Array]:
         images = product(rows)
         return _padded(_Space(basis=rows, images=images), padding), images
 
-    def extend(space: _Space, seeds: Array) -> tuple[_Space, Ritz]:
+    def extend(space: _Space, seeds: Array, passes: int) -> tuple[_Space, Ritz]:
         for _ in range(passes):
             rows = new_directions(seeds, space.basis)
             seeds = product(rows)
@@ -140,23 +154,40 @@ def leading_eigenpairs(
 
     def advance(state: tuple[_Space, Ritz, _Progress]) -> tuple[_Space, Ritz, _Progress]:
         space, ritz, progress = state
-        restarts = ~ops.all(~progress.is_stuck & (progress.blocks + passes <= most_blocks))
+        restarts = ~ops.all(~progress.is_stuck & (progress.rows + passes * stride <= most_rows))
         space, seeds = progress.ops.if_all(
             restarts, lambda: begin(_polished(ritz.vectors)), lambda: (space, _pending(ritz))
         )
-        space, ritz = extend(space, seeds)
+        if stride < width:  # All the residuals lie in the span of any `stride` of them.
+            seeds = _pending(ritz)[:stride, :]
+        space, ritz = extend(space, seeds, passes)
+        rows = progress.ops.xp.where(restarts, width, progress.rows) + passes * stride
         with progress.ops.session():
-            return space, ritz, progress.after(ops.read(ritz.shortfalls), passes, restarts)
+            return space, ritz, progress.after(ops.read(ritz.shortfalls), passes, restarts, rows)
 
     def is_done(state: tuple[_Space, Ritz, _Progress]) -> Array:
-        return state[2].is_converged | state[2].is_hopeless(patience)
+        _, ritz, progress = state
+        is_too_narrow = stride < width and not are_apart(ritz.values, target.count, stride)
+        return progress.is_converged | progress.is_hopeless(patience) | is_too_narrow
 
     if start.ndim > 2:
         start = ops.repeat(lambda rows: orthonormalise(product(rows)), start, _POWER_STEPS_IN_STACK)
-    space, ritz = extend(*begin(start))
-    progress = _first_progress(ops.read(ritz.shortfalls), 1 + passes)
+    first_passes = max(passes, 2 * width // stride - 1)  # No smaller basis could have converged.
+    space, ritz = extend(*begin(start), first_passes)
+    progress = _first_progress(ops.read(ritz.shortfalls), 1 + first_passes, stride)
     _, ritz, progress = ops.loop(advance, (space, ritz, progress), is_done)
     return ritz, progress.is_converged
+
+
+def are_apart(values: Array, count: int, stride: int) -> bool:
+    """Whether a block of `stride` rows can have missed nothing among the first `count` values.
+
+    It finds at most one copy of an eigenvalue for each row, so half as many is a warning.
+    """
+    values, span = backend_of(values).to_numpy(values), stride // 2
+    wanted = values[:count]
+    is_falling = np.all(wanted[span:] < _APART * wanted[:-span])
+    return bool(is_falling and values[-1] > _NEGLIGIBLE * values[0])
 
 
 def _pending(ritz: Ritz) -> Array:
@@ -168,7 +199,7 @@ def _pending(ritz: Ritz) -> Array:
     return ritz.residuals[..., settled - settled % _ALIGNMENT :, :]
 
 
-def _first_progress(shortfalls: Array, passes: int) -> _Progress:
+def _first_progress(shortfalls: Array, passes: int, stride: int) -> _Progress:
     ops = backend_of(shortfalls)
     if ops.is_traced(shortfalls) and not ops.loops_when_traced:
         raise ValueError(
@@ -179,7 +210,12 @@ def _first_progress(shortfalls: Array, passes: int) -> _Progress:
     rates = ops.xp.full_like(shortfalls[:2], math.inf)  # No rate is known yet.
     count = zero + passes
     return _Progress(
-        shortfalls=shortfalls, passes=count, blocks=count, quiet=zero, stuck=zero, rates=rates
+        shortfalls=shortfalls,
+        passes=count,
+        rows=count * stride,
+        quiet=zero,
+        stuck=zero,
+        rates=rates,
     )
 
 

@@ -37,15 +37,28 @@ def half_products_pay(source: Source, goal: Goal) -> bool:
     return saved > _ROUNDING_PASSES * profile.entry_cost + width / short * measuring
 
 
+def narrowest_block(source: Source) -> float:
+    """Narrow Krylov blocks take more passes, so they suit only one problem that is in memory."""
+    is_quick_to_read = len(source.shape) == 2 and not source.read_cost
+    return source.ops.profile.narrowest_block if is_quick_to_read else math.inf
+
+
+def slowdown(stride: int, width: int) -> float:
+    """How many passes of a narrow Krylov block do as much as one of the full width."""
+    return math.sqrt(width / stride)
+
+
 def passes_worth_direct(source: Source, count: int) -> float:
     """How many Krylov passes for `count` components cost as much as XᵀX and its eigenpairs."""
     *stack, n, d = source.shape
     profile, problems, density = source.ops.profile, math.prod(stack), relative_cost(source)
     long, short = max(n, d), min(n, d)
     width = krylov.block_width(count, short)
+    stride = krylov.narrow_width(count, short, narrowest_block(source))
 
     entry_cost = profile.entry_cost + source.read_cost
-    one_pass = long * short * density * (profile.thin_cost * width + entry_cost)
+    one_pass = long * short * density * (profile.thin_cost * stride + entry_cost)
+    one_pass *= slowdown(stride, width)
     one_pass += _BASIS_WORK * short * width**2 + profile.eigh_cost(_BASIS_BLOCKS * width)
     if is_wide(n, d):
         one_pass *= _tuning.COLUMN_BLOCK_COST

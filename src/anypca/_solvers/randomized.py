@@ -38,8 +38,12 @@ def iterate(
     goal: Goal,
     most: int,
     patience: float = krylov.MOST_PASSES,
+    narrowest: float = math.inf,
 ) -> tuple[krylov.Ritz, int, Array]:
-    """Leading eigenpairs of an operator on rows `like`, how many to keep, and if they converged."""
+    """Leading eigenpairs of an operator on rows `like`, how many to keep, and if they converged.
+
+    A product of fewer rows than `narrowest` would be little quicker.
+    """
     size = like.shape[-1]
 
     if goal.needs_directions:
@@ -47,10 +51,17 @@ def iterate(
         goal, patience = goal._replace(tolerance=tighter), _LONGER * patience
 
     def for_count(count: int, tolerance: Tolerance) -> tuple[krylov.Ritz, Array]:
-        start = random_basis(like, krylov.block_width(count, size), goal.seed)
+        width = krylov.block_width(count, size)
+        stride = krylov.narrow_width(count, size, narrowest)
         target = krylov.Target(
             count=count, tolerance=tolerance, is_semidefinite=tolerance.floor > 0
         )
+        if stride < width:
+            start, longer = random_basis(like, stride, goal.seed), cost.slowdown(stride, width)
+            ritz, converged = krylov.leading_eigenpairs(product, start, target, longer * patience)
+            if krylov.are_apart(ritz.values, count, stride):
+                return ritz, converged
+        start = random_basis(like, width, goal.seed)
         return krylov.leading_eigenpairs(product, start, target, patience)
 
     return goal.search(for_count, size, most)
@@ -64,7 +75,8 @@ def _solve(operator: Centred, goal: Goal, patience: float, most: int | None) -> 
     is_limited = most is None and min(n, size) > MATRIX_LIMIT
     like = ops.xp.zeros((*stack, 1, size), dtype=operator.dtype, device=ops.device)
     limit = _MOST_COMPONENTS if is_limited else most or goal.count
-    ritz, count, converged = iterate(operator.product, like, goal, limit, patience)
+    narrowest = cost.narrowest_block(operator.source)
+    ritz, count, converged = iterate(operator.product, like, goal, limit, patience, narrowest)
     if is_limited and goal.fraction is not None:
         _check_fraction(ritz.values[:count], goal.fraction, min(n, size))
     solution = _solution(
