@@ -2,14 +2,13 @@
 
 import dataclasses
 import math
-import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
 
 from anypca._backend import Array, Backend, backend_of, is_array, map_arrays, step
 from anypca._backend.sparse import Csr
 from anypca._data.progress import with_progress
-from anypca._data.rows import Rows, row_bytes
+from anypca._data.rows import Rows
 from anypca._input.data import Data
 from anypca._input.features import FeatureAxis, Features, list_names
 from anypca._input.finite import refuse_non_finite
@@ -51,10 +50,10 @@ class Batch:
 
 @step
 def _is_finite(x: Array) -> Array:
-    # A sum would go to BLAS, and leave its threads spinning beside those that reduce the batches.
+    """One quick pass. If the sum has merely overflowed, the search that follows finds nothing."""
     ops = backend_of(x)
-    rows = ops.block_rows(max(row_bytes(x, x.dtype), 1))
-    return ops.reduce_blocks(lambda a: ops.xp.all(ops.xp.isfinite(a)), [x], rows, operator.and_)
+    xp = ops.xp
+    return xp.isfinite(xp.sum(x, dtype=xp.float32 if ops.bits(x.dtype) < 32 else None))
 
 
 def read_batch(

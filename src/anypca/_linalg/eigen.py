@@ -1,5 +1,7 @@
 """Eigendecompositions of matrices that fit in memory. Call them where float64 exists."""
 
+import functools
+
 from anypca._backend import Array, Tree, backend_of, step
 from anypca._contract import FLOAT64_EPSILON
 from anypca._linalg.basics import diagonal, nonzero, root, squared_norms
@@ -94,14 +96,15 @@ def graded_eigenpairs(matrix: Array) -> Eigenpairs:
     return Eigenpairs(values=values, vectors=vectors, errors=errors, coupling=errors)
 
 
-def all_eigenpairs(matrix: Array, share: float = 1.0) -> Eigenpairs:
-    """The eigenpairs of a semidefinite matrix, in the quickest precision that is likely to do for
-    this leading share of them."""
+def all_eigenpairs(matrix: Array, count: int | None = None) -> Eigenpairs:
+    """The eigenpairs of a semidefinite matrix, or the first `count`, by a whole decomposition in
+    the quickest precision that is likely to do for them."""
     ops, size = backend_of(matrix), matrix.shape[-1]
+    in_float64 = functools.partial(float64_eigenpairs, matrix, count)
     if size <= ops.profile.largest_float64_eigh or matrix.dtype == ops.wide:
-        return float64_eigenpairs(matrix)
-    is_even = _is_even(matrix, share)
-    return ops.if_all(is_even, lambda: _eigenpairs(matrix), lambda: float64_eigenpairs(matrix))
+        return in_float64()
+    is_even = _is_even(matrix, (count or size) / size)
+    return ops.if_all(is_even, lambda: _eigenpairs(matrix, count), in_float64)
 
 
 @step
@@ -114,9 +117,9 @@ def _is_even(matrix: Array, share: float) -> Array:
 
 
 @step
-def float64_eigenpairs(matrix: Array) -> Eigenpairs:
+def float64_eigenpairs(matrix: Array, count: int | None = None) -> Eigenpairs:
     ops = backend_of(matrix)
-    return _eigenpairs(ops.cast(matrix, ops.wide))
+    return _eigenpairs(ops.cast(matrix, ops.wide), count)
 
 
 def sunk(matrix: Array) -> tuple[Array, Array]:
@@ -133,7 +136,7 @@ def sunk(matrix: Array) -> tuple[Array, Array]:
 
 def polished(matrix: Array, pairs: Eigenpairs) -> Eigenpairs:
     """Better pairs, from all those of a float32 `eigh`, at a small part of a float64 one's cost."""
-    return _eigenpairs(matrix, pairs.ops.cast(pairs.vectors, matrix.dtype))
+    return _eigenpairs(matrix, None, pairs.ops.cast(pairs.vectors, matrix.dtype))
 
 
 def _unmixed(matrix: Array, vectors: Array) -> tuple[Array, Array]:
@@ -155,35 +158,39 @@ def _unmixed(matrix: Array, vectors: Array) -> tuple[Array, Array]:
 
 
 @step
-def _eigenpairs(matrix: Array, known: Array | None = None) -> Eigenpairs:
+def _eigenpairs(matrix: Array, count: int | None, known: Array | None = None) -> Eigenpairs:
     ops = backend_of(matrix)
     xp = ops.xp
     trace = xp.sum(diagonal(matrix), axis=-1, keepdims=True)
     matrix, is_empty = sunk(matrix)
     values, vectors = _descending(matrix) if known is None else _unmixed(matrix, known)
-    is_sunk = values < -trace / 2
+    is_sunk, count = values < -trace / 2, count or values.shape[-1]
     if matrix.dtype == ops.wide:
+        values, vectors = values[..., :count], vectors[..., :count, :]
         coupling = errors = xp.broadcast_to(LAPACK_ERROR * abs(values[..., :1]), values.shape)
     else:
         vectors = xp.where(is_sunk[..., None] == is_empty[..., None, :], vectors, 0.0)
-        values, vectors, errors, coupling = _checked(matrix, vectors)
+        values, vectors, errors, coupling = _checked(matrix, values, vectors, count)
     return Eigenpairs(
         values=ops.cast(xp.maximum(values, 0.0), ops.wide),
         vectors=ops.cast(vectors, ops.wide),
-        errors=ops.cast(xp.where(is_sunk, 0.0, errors), ops.wide),
+        errors=ops.cast(xp.where(is_sunk[..., :count], 0.0, errors), ops.wide),
         coupling=ops.cast(coupling, ops.wide),
     )
 
 
-def _checked(matrix: Array, vectors: Array) -> tuple[Array, Array, Array, Array]:
-    """Rayleigh quotients, and their errors by how far V·A·Vᵀ is from a diagonal."""
-    ops, size = backend_of(matrix), matrix.shape[-1]
-    xp = ops.xp
+def _checked(
+    matrix: Array, rough: Array, vectors: Array, count: int
+) -> tuple[Array, Array, Array, Array]:
+    """The first `count` Rayleigh quotients, and their errors by how far those rows of V·A·Vᵀ are
+    from a diagonal. `rough` are all the values, as the solver gave them."""
+    ops = backend_of(matrix)
+    xp, places = ops.xp, ops.arange(matrix.shape[-1])
     vectors = vectors / nonzero(root(squared_norms(vectors)))[..., None]
-    projected = ops.matmul(ops.matmul(vectors, matrix), vectors.mT)
-    values = diagonal(projected)
-    departures = abs(projected - values[..., None] * ops.eye(size, matrix.dtype))
-    gaps = values[..., None] - values[..., None, :]
+    projected = ops.matmul(ops.matmul(vectors[..., :count, :], matrix), vectors.mT)
+    values = diagonal(projected[..., :count])
+    departures = xp.where(places[:count, None] == places, 0.0, abs(projected))
+    gaps = values[..., None] - xp.concat([values, rough[..., count:]], axis=-1)[..., None, :]
     # To second order each neighbour pushes a value away, and the two sides partly cancel.
     angles = departures / nonzero(xp.maximum(abs(gaps), departures))
     pushes = angles * departures
@@ -192,7 +199,7 @@ def _checked(matrix: Array, vectors: Array) -> tuple[Array, Array, Array, Array]
     # Quotients that are closer than their errors may have changed places.
     ordered = xp.flip(xp.sort(values, axis=-1), axis=-1)
     coupling = xp.max(departures, axis=-1)
-    return ordered, vectors, errors + abs(ordered - values), coupling
+    return ordered, vectors[..., :count, :], errors + abs(ordered - values), coupling
 
 
 def unconverged(values: Array, residuals: Array, size: int) -> Array:

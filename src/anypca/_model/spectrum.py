@@ -60,7 +60,8 @@ class Spectrum(Mapping):
     def explained_variance(self) -> Array:
         """(k,): the variance along each component, descending."""
         with self.ops.session():
-            return self._deviations() ** 2
+            deviations = self._deviations()
+            return deviations * deviations  # JAX dispatches this sooner than a power.
 
     @property
     def explained_variance_ratio(self) -> Array:

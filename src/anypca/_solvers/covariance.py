@@ -170,7 +170,7 @@ def _leading_pairs(scatter: Scatter, goal: Goal) -> Eigenpairs:
     exactness = 2 if goal.is_exact or goal.needs_directions else 1
 
     def from_all() -> Eigenpairs:
-        pairs = all_eigenpairs(matrix, goal.count / size)
+        pairs = all_eigenpairs(matrix, krylov.block_width(goal.count, size))
         return pairs.first(krylov.block_width(goal.count_among(pairs.values), size))
 
     def iterate(count: int, tolerance: Tolerance) -> tuple[Eigenpairs, Array]:
