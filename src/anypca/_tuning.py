@@ -91,7 +91,8 @@ JAX_CPU = Profile(
     step_cost=1.5e9,  # Iterating takes a dozen more programs, which a small saving would not repay.
 )
 
-# The figures for a GPU come from published rates, and have not been measured.
+# The rates are published ones. The costs of steps count kernels, at the 25 µs that each took on an
+# H100 with the Python around it.
 GPU = Profile(
     block_bytes=256 * MEGABYTE,
     most_block_bytes=256 * MEGABYTE,
@@ -109,8 +110,8 @@ GPU = Profile(
     scatter_cost=1.3,
     thin_cost=4.0,
     entry_cost=300.0,
-    step_cost=1e10,
-    filter_step_cost=4e9,
+    step_cost=1.5e11,
+    filter_step_cost=1.3e10,
     eigh_row_cost=6e8,  # cuSOLVER takes about 12 µs a row, whatever the card.
     eigh_square_cost=0.0,
 )

@@ -12,6 +12,7 @@ from anypca._tuning import Profile
 _WIDE = 1.5  # With this many features for each row, it pays to work on the transpose.
 _BASIS_WORK = 60  # Times size·width²: orthogonalising a Krylov block against a basis of a few.
 _BASIS_BLOCKS = 2  # On average.
+_FLOAT64_WORK = 2  # For each operation in float32, at the least.
 _SCATTER_PASSES = 4  # Over XᵀX, to scale, correct and judge it.
 # In passes over the data: rounding it to float16, and splitting it into high and low parts.
 _ROUNDING_PASSES, _SPLITTING_PASSES = 0.6, 3
@@ -66,7 +67,10 @@ def passes_worth_direct(source: Source, count: int) -> float:
     rate = profile.scatter_cost
     if source.filled is None and source.dtype == source.ops.xp.float32:
         rate = min(rate, profile.half_scatter_cost)
-    product = long * short * min(density, density**2) * (rate * short + entry_cost)
+    share = min(density, density**2)
+    if source.filled is not None and not profile.quick_float64:
+        share = _FLOAT64_WORK * density  # One of the two operands is then made dense.
+    product = long * short * share * (rate * short + entry_cost)
     product += _SCATTER_PASSES * short**2 * profile.entry_cost
     shape = (*stack, short, short)
     filtering = _tuning.USUAL_FILTER_STEPS * _filter_step(
