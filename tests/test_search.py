@@ -111,6 +111,14 @@ def test_a_float32_eigh_that_falls_short_costs_no_pass_over_the_data(lib, calls,
 
 @pytest.mark.only("numpy")
 @pytest.mark.single
+def test_filtering_ends_where_only_rounding_is_left(lib, calls):
+    # Beside massive columns, the residuals of small variances stop falling before they are tiny.
+    check(lib, problems.problem(16, lib.dtype, [(1500, 620)]), anypca.fit)
+    assert (calls["chebyshev"], calls["eigh"]) == (1, 0)
+
+
+@pytest.mark.only("numpy")
+@pytest.mark.single
 def test_the_search_reaches_every_route(lib, calls):
     reached = set()
     for seed in SEEDS_OF_EACH_ROUTE:
