@@ -9,7 +9,6 @@ import math
 import operator
 import sys
 import types
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -25,70 +24,57 @@ from anypca._model.model import Model
 from anypca._model.spectrum import solver_code
 from anypca._saving.schema import KINDS, Fields, build
 
+_MAPS = ("Model", "Whitening", "KernelModel", "KernelRidge")
+_OLD_KINDS = (*_MAPS, "Kernel", "Moments", "Batch", "Gatherer")
+_RECORDS = ("Digest", "Columns")  # The parts of old moments, which have no class now.
+_RENAMED_KINDS = {"Gatherer": "RunningMoments"}
+_RENAMED_FIELDS = {
+    "count": "n_samples",
+    "similarity": "kernel",
+    "names": "feature_names",
+    "_rows": "waiting_rows",
+}
 # Above this width an `IncrementalPCA` solved from its waiting rows, with no d×d moments.
 _MOST_EXACT_FEATURES = 4096
 
 
 def upgraded(kind: str, old: Fields) -> Any:
     """The object that stands for one of format 1."""
-    return _UPGRADES[kind](dict(old))
-
-
-# Models
-
-
-def _with_features(old: Fields) -> Fields:
-    features = {
-        "axis": old.pop("feature_axis"),
-        "labels": (old.pop("feature_names"),),
-        "library": old.pop("frame_library", None),
-    }
-    return old | {"features": build("Features", features)}
-
-
-def _spectrum(old: Fields) -> Fields:
-    old["n_samples"] = old.pop("count")
-    old["solver_code"] = solver_code(old.pop("solver"))
-    old["max_components"] = float(old["max_components"])
-    return _with_features(old)
-
-
-def _model(old: Fields) -> Any:
-    # With these, every direction has the highest floor, which was the only one.
-    old["column_sizes"] = backend_of(old["mean"]).xp.ones_like(old["mean"])
-    old["epsilon"] = FLOAT64_EPSILON
-    return build("Model", _spectrum(old))
-
-
-def _whitening(old: Fields) -> Any:
-    return build("Whitening", _with_features(old))
-
-
-def _kernel(old: Fields) -> Any:
-    return build("Kernel", old)
-
-
-def _kernel_model(old: Fields) -> Any:
-    old["kernel"] = old.pop("similarity")
-    return build("KernelModel", _spectrum(old))
-
-
-def _kernel_ridge(old: Fields) -> Any:
-    return build("KernelRidge", _with_features(old))
+    if kind in _RECORDS:
+        return types.SimpleNamespace(**old)
+    fields = {_RENAMED_FIELDS.get(name, name): value for name, value in old.items()}
+    if "feature_axis" in fields:
+        features = {
+            "axis": fields.pop("feature_axis"),
+            "labels": (fields.pop("feature_names"),),
+            "library": fields.pop("frame_library", None),
+        }
+        fields["features"] = build("Features", features)
+    if "solver" in fields:
+        fields["solver_code"] = solver_code(fields.pop("solver"))
+        fields["max_components"] = float(fields["max_components"])
+    if kind == "Model":
+        # With these, every direction has the highest floor, which was the only one.
+        fields["column_sizes"] = backend_of(fields["mean"]).xp.ones_like(fields["mean"])
+        fields["epsilon"] = FLOAT64_EPSILON
+    elif kind == "Batch":
+        rows = {name: fields.pop(name) for name in ("x", "weights", "dtype", "n_samples")}
+        fields["rows"] = build("Rows", rows)
+    elif kind == "Gatherer":
+        del fields["n_samples"]
+    elif kind == "Moments":
+        return _moments(fields)
+    return build(_RENAMED_KINDS.get(kind, kind), fields)
 
 
 # Moments
-
-
-def _record(old: Fields) -> Any:
-    return types.SimpleNamespace(**old)
 
 
 def _moments(old: Fields) -> Any:
     """They were a pile of digests, each of some of the rows. Those are added in float64."""
     digests = old.pop("digests")
     is_single = old.pop("is_single")
-    moments = build("Moments", _with_features(old))
+    moments = build("Moments", old)
     if not digests:
         return moments
     like = digests[0].matrix
@@ -120,19 +106,6 @@ def _of_digest(digest: Any) -> Moments:
         form: matrix,
     }
     return build("Moments", fields)
-
-
-def _batch(old: Fields) -> Any:
-    rows = {name: old.pop(name) for name in ("x", "weights", "dtype")}
-    old["rows"] = build("Rows", rows | {"n_samples": old.pop("count")})
-    old["feature_names"] = old.pop("names")
-    return build("Batch", _with_features(old))
-
-
-def _gatherer(old: Fields) -> Any:
-    del old["count"]
-    old["waiting_rows"] = old.pop("_rows")
-    return build("RunningMoments", old)
 
 
 # Estimators
@@ -203,19 +176,6 @@ def _sketch_of_fit(state: Fields, remainder: Any, leftover_deviation: float) -> 
     return build("Sketch", fields)
 
 
-_UPGRADES: dict[str, Callable[[Fields], Any]] = {
-    "Model": _model,
-    "Whitening": _whitening,
-    "Kernel": _kernel,
-    "KernelModel": _kernel_model,
-    "KernelRidge": _kernel_ridge,
-    "Moments": _moments,
-    "Digest": _record,
-    "Columns": _record,
-    "Batch": _batch,
-    "Gatherer": _gatherer,
-}
-
 # Pickles
 #
 # An old pickle imports a class, makes a blank instance, and hands it the old attributes. New ones
@@ -230,7 +190,6 @@ _RETIRED_MODULES: dict[str, dict[str, type]] = {
     "anypca._model.ridge": {"KernelRidge": KINDS["KernelRidge"].cls},
     "anypca._fitting.gatherer": {"Gatherer": KINDS["RunningMoments"].cls},
 }
-_RENAMED = {"Gatherer": "RunningMoments"}
 
 
 def _set_old_state(blank: Any, old: Fields, kind: str) -> None:
@@ -241,10 +200,9 @@ def _serve_old_pickles() -> None:
     for name, classes in _RETIRED_MODULES.items():
         sys.modules[name] = types.ModuleType(name)
         vars(sys.modules[name]).update(classes)
-    for old_name in _UPGRADES:
-        if kind := KINDS.get(_RENAMED.get(old_name, old_name)):
-            hook = functools.partialmethod(_set_old_state, kind=old_name)
-            kind.cls.__setstate__ = hook  # type: ignore[attr-defined]
+    for kind in _OLD_KINDS:
+        cls: Any = KINDS[_RENAMED_KINDS.get(kind, kind)].cls
+        cls.__setstate__ = functools.partialmethod(_set_old_state, kind=kind)
 
 
 _serve_old_pickles()
