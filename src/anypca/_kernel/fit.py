@@ -138,7 +138,7 @@ def fit_kernel(
         ).measured(x)
         wants_all = count == limit and not request.fraction
         model = precision.resolved(fit_in_precision, similarity.hoisted(x), columns, x, wants_all)
-        return model._replace(similarity=model.similarity.with_function(kernel))
+        return model._replace(similarity=similarity)  # With the user's own function.
 
 
 def _check_kernel(kernel: Any, gamma: Any, degree: float, coef0: float) -> None:

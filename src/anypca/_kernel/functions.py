@@ -1,6 +1,5 @@
 """The kernel functions, evaluated a block of rows at a time."""
 
-import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
@@ -59,11 +58,6 @@ class Kernel(Tree):
         row = self.ops.cast(x[:1, :], self.unit.dtype)
         function, parameters = self.ops.hoisted(self.function, row, row)
         return _WithParameters(**vars(self), parameters=parameters)._replace(function=function)
-
-    def with_function(self, function: str | Callable[[Array, Array], Array]) -> "Kernel":
-        """The inverse of `hoisted`."""
-        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(Kernel)}
-        return Kernel(**fields)._replace(function=function)
 
     def block_rows(self, columns: int) -> int:
         return self.ops.block_rows(

@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, Self
 
-from anypca._backend import Array, Tree, backend_of, map_arrays, static
+from anypca._backend import Array, Tree, map_arrays, static
+from anypca._fitting.live import change_in
 from anypca._input.features import FeatureAxis
 from anypca._kernel.functions import Kernel
 from anypca._linalg.basics import split_at_float32
@@ -24,11 +25,6 @@ class Remainders(Tree):
     rows: Array | None
     origin: Array
     unit: Array
-
-
-def with_derivative_of(rough: Array, value: Array) -> Array:
-    """`value`, whose route cannot be differentiated, with the derivative of `rough`."""
-    return value + (rough - backend_of(rough).stop_gradient(rough))
 
 
 class KernelModel(Spectrum):
@@ -171,7 +167,8 @@ class KernelModel(Spectrum):
             rough = function(self, rows)
             model = self._replace(similarity=self.similarity.hoisted(self.rows))
             frozen = map_arrays(ops.stop_gradient, (model, ops.cast(rows, dtype)))
-            return with_derivative_of(rough, ops.in_float64(widely, *frozen))
+            # That route cannot be differentiated, so it takes the derivative of the rough one.
+            return ops.in_float64(widely, *frozen) + change_in(rough)
 
         # A traced fit always has remainders, which are zero if float32 was enough.
         is_plain = self.remainders.coefficients == 0
@@ -206,8 +203,6 @@ class KernelModel(Spectrum):
         if self.remainders is None:
             return model
         model = model._joined()
-        kept: dict[str, Array] = {}
-        lost: dict[str, Array] = {}
-        for name, part in model._parts().items():
-            kept[name], lost[name] = (None, None) if part is None else split_at_float32(part)
+        kept = map_arrays(self.ops.rounded_to_float32, model._parts())
+        lost = map_arrays(lambda a: split_at_float32(a)[1], model._parts())
         return model._with_parts(**kept, remainders=Remainders(**lost))

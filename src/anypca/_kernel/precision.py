@@ -11,8 +11,9 @@ from typing import Any
 from anypca._backend import Array, Tree, is_array, map_arrays
 from anypca._contract import warn_unless
 from anypca._data.statistics import Statistics
+from anypca._fitting.live import change_in
 from anypca._kernel.functions import Kernel
-from anypca._kernel.model import KernelModel, with_derivative_of
+from anypca._kernel.model import KernelModel
 
 _TRIED_ROWS, _AGREEMENT = 8, 1e-3
 _BOUND_TO_FLOAT32 = (
@@ -111,5 +112,5 @@ def _with_derivatives_of(rough: Any, precise: Any) -> Any:
         if isinstance(value, Tree):
             changes[name] = _with_derivatives_of(getattr(rough, name), value)
         elif is_array(getattr(rough, name)):
-            changes[name] = with_derivative_of(getattr(rough, name), value)
+            changes[name] = value + change_in(getattr(rough, name))
     return precise._replace(**changes)
