@@ -1,8 +1,8 @@
 """Rows that have NaN for missing values: their columns' statistics, and a source with none."""
 
-import functools
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 from anypca._backend import Array, Tree, backend_of, step
@@ -33,12 +33,8 @@ class Extent(Tree):
 
 
 def extent_of(source: Source) -> Extent:
-    maxima = source.reduce(_maxima_of_part, source.ops.xp.maximum)
+    maxima = source.reduce(lambda rows, _: _maxima(rows), source.ops.xp.maximum)
     return Extent(lowest=-maxima[0, ...], highest=maxima[1, ...], has_holes=maxima[2, ...] > 0)
-
-
-def _maxima_of_part(rows: Rows, _: slice) -> Array:
-    return _maxima(rows)
 
 
 @step
@@ -61,22 +57,18 @@ def _maxima(rows: Rows) -> Array:
     return ops.reduce_blocks(of_block, [rows.x, rows.weights], size, xp.maximum)
 
 
-class Observed(NamedTuple):
-    """The mean and the spread, (1, d), of each column's entries. A constant column's are exact."""
+def observed_in(source: Source, extent: Extent) -> tuple[Array, Array, float]:
+    """The mean and the spread of each column's entries, and the number of rows that have weight.
 
-    mean: Array
-    spread: Array
-    used: float  # The rows of nonzero weight.
-
-
-def observed_in(source: Source, extent: Extent) -> Observed:
+    The first two are (1, d), and a constant column's are exact.
+    """
     unit = extent.highest / 2 - extent.lowest / 2
     mean = extent.lowest + unit
     for _ in range(2):  # The second round is about the mean, where the squares do not cancel.
         used, counts, totals, squares = sum_blocks(source, mean, nonzero(unit), _powers)
         offset = totals / counts
         mean = mean + unit * offset
-    return Observed(mean, unit * root(squares / counts - offset**2), float(used[0, 0]))
+    return mean, unit * root(squares / counts - offset**2), float(used[0, 0])
 
 
 def _powers(block: Block) -> tuple[Array, ...]:
@@ -94,12 +86,7 @@ def sum_blocks(
     width: int = 0,
 ) -> T:
     """The sum of `function(block, *args)`, whose temporaries are `width` wide."""
-    of_part = functools.partial(_sum_of_part, (origin, unit, function, args, width))
-    return source.reduce(of_part, add)
-
-
-def _sum_of_part(arguments: tuple[Any, ...], rows: Rows, _: slice) -> Any:
-    return _sum(rows, *arguments)
+    return source.reduce(lambda rows, _: _sum(rows, origin, unit, function, args, width), add)
 
 
 @step
@@ -137,24 +124,23 @@ class Filled:
     def reduce(
         self, function: Callable[[Rows, slice], T], combine: Callable[[T, T], T], cut: int = ROWS
     ) -> T:
-        of_part = functools.partial(_reduce_filled, function, combine, cut, self._values)
+        values = self._values  # Dask sends `of_part` to its workers, so that must not hold `self`.
+
+        def of_part(rows: Rows, columns: slice) -> T:
+            parts = _filled_parts(rows, columns, cut, values)
+            return fold_in_pairs(itertools.starmap(function, parts), combine)
+
         return self._source.reduce(of_part, combine, cut)
 
 
-def _reduce_filled(
-    function: Callable[[Rows, slice], T],
-    combine: Callable[[T, T], T],
-    cut: int,
-    values: Array,
-    rows: Rows,
-    columns: slice,
-) -> T:
+def _filled_parts(
+    rows: Rows, columns: slice, cut: int, values: Array
+) -> Iterator[tuple[Rows, slice]]:
     ops, length = rows.ops, rows.shape[cut]
     first = columns.start or 0
     line_bytes = ops.itemsize(rows.dtype) * rows.shape[1 - cut]
     size = max(ops.profile.most_block_bytes // (_COPIES * line_bytes), 1)
-
-    def of_span(start: int) -> T:
+    for start in range(0, length, size):
         stop = min(start + size, length)
         weights, span = rows.weights, columns
         if cut == COLUMNS:
@@ -164,6 +150,4 @@ def _reduce_filled(
             weights = None if weights is None else weights[start:stop, :]
         x = ops.cast(x, rows.dtype)
         x = ops.xp.where(ops.xp.isnan(x), values[:, span], x)
-        return function(Rows.of(x, weights, rows.dtype), span)
-
-    return fold_in_pairs(map(of_span, range(0, length, size)), combine)
+        yield Rows.of(x, weights, rows.dtype), span

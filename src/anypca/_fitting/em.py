@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from anypca._backend import Array, step
+from anypca._backend import Array, map_arrays
 from anypca._backend.numpy import is_two_floats
 from anypca._contract import MATRIX_LIMIT, warn_unless
 from anypca._data.holes import Extent, Filled, extent_of, observed_in
@@ -143,7 +143,7 @@ def _model_of(scatter: ExpectedScatter, spread: Array, plan: Plan, refuse: Refus
         singular_values=total * root(shares),
         leftover_norm=(total * root(leftover))[0],
         total_norm=total[0],
-        imputer=_rescaled(scatter.imputer, gains),
+        imputer=map_arrays(lambda a: a * gains, scatter.imputer),
     )
     return model._converted(ops, source.dtype)
 
@@ -156,11 +156,6 @@ def _scale(source: Source, plan: Plan, deviations: Array) -> Array:
     elif scale is False:
         scale = ops.xp.ones_like(deviations)
     return ops.cast(ops.cast(scale, source.dtype), ops.wide)
-
-
-@step
-def _rescaled(imputer: Imputer, gains: Array) -> Imputer:
-    return Imputer(loadings=imputer.loadings * gains, noise=imputer.noise * gains)
 
 
 def _eigenpairs(

@@ -1,6 +1,5 @@
 """Data to fit that is not in memory: a Dask array, or an array on disk."""
 
-import functools
 import operator
 from typing import Any
 
@@ -21,12 +20,12 @@ def lazy_source(x: Any, weights: Array | None, dtype: DType) -> Source:
 
 def refuse_non_finite_in(source: Source, missing: str = "raise") -> None:
     """Raise for the first NaN or infinity in a row of nonzero weight, by its place in the whole."""
+
+    def search(part: Rows, _: slice) -> list[tuple[int, Found | None]]:
+        return [(part.shape[-2], first_non_finite(part.x, part.weights, missing))]
+
     first_row = 0
-    for rows, found in source.reduce(functools.partial(_searched, missing), operator.add):
+    for rows, found in source.reduce(search, operator.add):
         if found is not None:
             raise non_finite_error(found, first_row=first_row)
         first_row += rows
-
-
-def _searched(missing: str, part: Rows, _: slice) -> list[tuple[int, Found | None]]:
-    return [(part.shape[-2], first_non_finite(part.x, part.weights, missing))]

@@ -25,17 +25,13 @@ def without_incomplete_rows(source: Source, weights: Weights) -> Weights:
     ops, (*stack, n, _) = source.ops, source.shape
     if n == 0:
         return weights
-    is_kept = ops.xp.concat(source.reduce(_kept_in_part, operator.add), axis=-2)
+    is_kept = ops.xp.concat(source.reduce(lambda rows, _: [_is_kept(rows)], operator.add), axis=-2)
     if ops.holds(is_kept):
         return weights
     values = ops.cast(is_kept, source.dtype)
     if weights.values is not None:
         values = values * weights.values
     return read_weights(values[..., 0], (*stack, n), tuple(stack), ops, source.dtype)
-
-
-def _kept_in_part(rows: Rows, _: slice) -> list[Array]:
-    return [_is_kept(rows)]
 
 
 @step
