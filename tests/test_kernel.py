@@ -220,3 +220,11 @@ def test_bad_input(x, options, error, message):
 def test_infinity_in_new_rows_is_refused(kernel):
     with pytest.raises(ValueError, match="infinity"):
         anypca.fit_kernel(X, 2, kernel=kernel).transform([np.inf, 0, 0, 0, 0, 0])
+
+
+@pytest.mark.parametrize("kernel", ["rbf", "poly", "laplacian", "sigmoid"])
+@pytest.mark.parametrize("gamma", [0, 1e-90])
+def test_a_constant_kernel_gives_scores_of_zero(lib, kernel, gamma):
+    model = anypca.fit_kernel(lib(X), 2, kernel=kernel, gamma=gamma, coef0=1)
+    scores = lib.read(model.transform(lib(NEW, np.float32)), np.float32)
+    np.testing.assert_allclose(scores, 0, atol=1e-30)

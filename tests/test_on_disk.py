@@ -34,6 +34,7 @@ KINDS = ["hdf5", "compressed hdf5", "zarr", "netcdf", "csr", "csc", "rows", "spa
 @pytest.fixture(autouse=True)
 def small_parts(monkeypatch):
     monkeypatch.setattr(_tuning, "PART_BYTES", X.nbytes // 3)
+    monkeypatch.setattr(_tuning, "READ_BYTES", X.nbytes // 8)
 
 
 class RowSlices:

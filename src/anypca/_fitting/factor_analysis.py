@@ -19,8 +19,8 @@ from anypca._model.imputer import (
     LEAST_NOISE_POWER,
     Imputer,
     as_matrices,
-    as_rows,
     each_times,
+    flattened,
     outer_products,
     positive_inverse,
 )
@@ -74,7 +74,7 @@ def _expect(block: Block, imputer: Imputer) -> _Sums:
     z = xp.concat([means, xp.ones_like(weights)], axis=-1)
     covariances = xp.concat([covariances, xp.zeros_like(covariances[:, :, :1])], axis=-1)
     covariances = xp.concat([covariances, xp.zeros_like(covariances[:, :1, :])], axis=-2)
-    products = weights * as_rows(outer_products(z) + covariances)
+    products = weights * flattened(outer_products(z) + covariances)
     residuals = rows - imputer.expected(factors)
     squares = is_seen * (residuals**2 + imputer.doubts(factors))
     return _Sums(

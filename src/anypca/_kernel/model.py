@@ -204,5 +204,6 @@ class KernelModel(Spectrum):
             return model
         model = model._joined()
         kept = map_arrays(self.ops.rounded_to_float32, model._parts())
-        lost = map_arrays(lambda a: split_at_float32(a)[1], model._parts())
+        # With a gamma of 0 the unit is infinite, and has no remainder.
+        lost = map_arrays(lambda a: self.ops.finite(split_at_float32(a)[1]), model._parts())
         return model._with_parts(**kept, remainders=Remainders(**lost))

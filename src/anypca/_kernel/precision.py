@@ -42,7 +42,7 @@ def resolved(
         return map_arrays(lambda a: there.cast(a, there.xp.float32), model)
 
     if is_single and wants_all and has_float64:  # The last of all are seldom far from null.
-        checked = _if_takes_float64(columns, kernel, x)
+        checked = _statistics_for_float64(columns, kernel, x)
         if checked is not None:
             return widely(kernel, checked, x)
 
@@ -54,7 +54,7 @@ def resolved(
     if not is_single:
         # It will need remainders if it is ever applied in float32.
         return model if verdict is None else model._with_zero_remainders()
-    checked = _if_takes_float64(columns, kernel, x)
+    checked = _statistics_for_float64(columns, kernel, x)
     if checked is None:
         if verdict is None:
             raise ValueError(_BOUND_TO_FLOAT32)
@@ -77,7 +77,7 @@ def resolved(
     return ops.if_all(is_enough, lambda: model, again)
 
 
-def _if_takes_float64(columns: Statistics, kernel: Kernel, x: Array) -> Statistics | None:
+def _statistics_for_float64(columns: Statistics, kernel: Kernel, x: Array) -> Statistics | None:
     """The statistics for a fit in float64, or None if the kernel allows no such fit.
 
     A user's function may hold float32 parameters, which refuse float64 rows or round them.

@@ -43,14 +43,14 @@ class Imputer(Tree):
         ops, k = self.ops, self.loadings.shape[-2]
         noise = nonzero(self.noise)  # A feature with no noise is constant, and has no loadings.
         columns = (self.loadings / noise).mT
-        systems = as_matrices(ops.matmul(is_seen, as_rows(outer_products(columns))), k)
+        systems = as_matrices(ops.matmul(is_seen, flattened(outer_products(columns))), k)
         covariances = positive_inverse(systems + ops.eye(k, rows.dtype))
         return Factors(each_times(covariances, ops.matmul(rows / noise, columns)), covariances)
 
     def doubts(self, factors: Factors) -> Array:
         """(..., n, d): the variance that the doubt about its row's factors gives each entry."""
-        pairs = as_rows(outer_products(self.loadings.mT))
-        return self.ops.matmul(as_rows(factors.covariances), pairs.mT)
+        pairs = flattened(outer_products(self.loadings.mT))
+        return self.ops.matmul(flattened(factors.covariances), pairs.mT)
 
     def expected(self, factors: Factors) -> Array:
         """The rows that these factors give."""
@@ -92,7 +92,7 @@ def each_times(matrices: Array, rows: Array) -> Array:
     return backend_of(rows).matmul(matrices, rows[..., None])[..., 0]
 
 
-def as_rows(matrices: Array) -> Array:
+def flattened(matrices: Array) -> Array:
     *leading, size, _ = matrices.shape
     return backend_of(matrices).xp.reshape(matrices, (*leading, size * size))
 
