@@ -51,7 +51,7 @@ def block_width(count: int, size: int) -> int:
 def narrow_width(count: int, size: int, narrowest: float) -> int:
     """The rows of the block to try first. Unless they can be half as many, it is `block_width`."""
     width = block_width(count, size)
-    stride = max(narrowest, _ALIGNMENT * math.ceil(_NARROW_SHARE * width / _ALIGNMENT))
+    stride = max(narrowest, _ALIGNMENT * math.floor(_NARROW_SHARE * width / _ALIGNMENT))
     return int(stride) if 2 * stride <= width <= size / _MOST_BLOCKS else width
 
 
