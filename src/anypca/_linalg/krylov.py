@@ -171,7 +171,8 @@ def leading_eigenpairs(
         return progress.is_converged | progress.is_hopeless(patience) | is_too_narrow
 
     if start.ndim > 2:
-        start = ops.repeat(lambda rows: orthonormalise(product(rows)), start, _POWER_STEPS_IN_STACK)
+        start = ops.repeat(lambda rows: _polished(product(rows)), start, _POWER_STEPS_IN_STACK)
+        start = orthonormalise(start)  # For the problems whose rank has run out.
     first_passes = max(passes, 2 * width // stride - 1)  # No smaller basis could have converged.
     space, ritz = extend(*begin(start), first_passes)
     progress = _first_progress(ops.read(ritz.shortfalls), 1 + first_passes, stride)
