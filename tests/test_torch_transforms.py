@@ -68,6 +68,26 @@ def test_a_sparse_tensor_is_not_taken_for_a_wrapped_one(layout):
     assert not is_traced(x)
 
 
+FITS_THAT_READ_VALUES = {
+    "iteration": lambda x: anypca.fit(x, 3, solver="randomized"),
+    "narrow iteration": lambda x: anypca.fit(x, 20, solver="randomized"),
+    "fraction": lambda x: anypca.fit(x, 0.5),
+    "kernel fraction": lambda x: anypca.fit_kernel(x, 0.2),
+}
+
+
+@pytest.mark.parametrize("name", FITS_THAT_READ_VALUES)
+def test_a_fit_that_reads_values_has_the_derivatives_of_autograd(name):
+    def loss(x):
+        return FITS_THAT_READ_VALUES[name](x).explained_variance.sum()
+
+    x = torch.tensor(everyday(320, 300), requires_grad=True)
+    (expected,) = torch.autograd.grad(loss(x), x)
+    np.testing.assert_allclose(func.grad(loss)(x.detach()), expected, atol=1e-10)
+    slope = func.jvp(loss, (x.detach(),), (expected,))[1]
+    np.testing.assert_allclose(slope, expected.square().sum(), rtol=1e-6)
+
+
 def test_a_mapped_model_exports():
     x = torch.tensor(everyday())
     model = anypca.fit(x[:100], 3)

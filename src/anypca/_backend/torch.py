@@ -52,13 +52,11 @@ class TorchBackend(Backend):
         return a.to(dtype)
 
     def to_numpy(self, a: Array) -> np.ndarray:
-        return (a.float() if a.dtype == torch.bfloat16 else a).numpy(force=True)
-
-    def read(self, a: Array) -> Array:
-        if self.is_traced(a) or is_plain(a):
-            return super().read(a)
+        a = (a.float() if a.dtype == torch.bfloat16 else a).detach()
+        if is_plain(a) or self.is_capturing():
+            return a.numpy(force=True)
         # Inside `torch.func` it has no memory for NumPy to share.
-        return np.array(a.tolist(), f"float{8 * a.itemsize}")
+        return np.array(a.tolist(), str(a.dtype).removeprefix("torch.")).reshape(a.shape)
 
     def from_numpy(self, a: np.ndarray, dtype: DType) -> Array:
         native = np.array(a, dtype=a.dtype.newbyteorder("="), order="C")
