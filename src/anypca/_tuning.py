@@ -91,8 +91,8 @@ JAX_CPU = Profile(
     step_cost=1.5e9,  # Iterating takes a dozen more programs, which a small saving would not repay.
 )
 
-# The rates are published ones. The costs of steps count kernels, at the 25 µs that each took on an
-# H100 with the Python around it.
+# The rates are published ones. The costs of steps count kernels at 25 µs each, with the Python
+# around them, which is what whole fits on an H100 imply.
 GPU = Profile(
     block_bytes=256 * MEGABYTE,
     most_block_bytes=256 * MEGABYTE,
