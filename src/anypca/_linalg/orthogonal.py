@@ -79,9 +79,14 @@ def orthonormalise(rows: Array) -> Array:
     ops = backend_of(rows)
     cosines, gains, is_orthogonal, is_nearly_orthogonal = _overlaps(rows)
 
+    def reflected() -> Array:
+        # Copies of a column share their rounding, which can leave dozens of roundings of overlap.
+        basis = _householder_qr(rows)
+        return _mixed(basis, *_overlaps(basis)[:2])
+
     def mended() -> Array:
         mixed = functools.partial(_mixed, rows, cosines, gains)
-        return ops.if_all(is_nearly_orthogonal, mixed, lambda: _householder_qr(rows))
+        return ops.if_all(is_nearly_orthogonal, mixed, reflected)
 
     return ops.if_all(is_orthogonal, lambda: _scaled(rows, gains), mended)
 
